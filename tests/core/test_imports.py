@@ -18,7 +18,7 @@ PACKAGES = {
 }
 BACKENDS = [name for name, path in PACKAGES.items() if path.parents[1].name == "plugins"]
 VENDOR_LIBRARIES = {"cuda", "nvidia", "cupy", "triton", "pynvml"}
-PUBLIC_MODULES = {"gemm.contract", "gemm.spec", "gemm.layout", "gemm.verification"}
+PUBLIC_MODULES = {"gemm.contract", "gemm.host", "gemm.spec", "gemm.layout", "gemm.verification"}
 
 
 def imports(package):

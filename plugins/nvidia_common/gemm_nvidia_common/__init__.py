@@ -19,9 +19,12 @@ from gemm_nvidia_common.launch import (
     Scalar,
     Struct,
     TensorMap,
+    wait_parameters,
 )
+from gemm_nvidia_common.lowering import Lowered, lower
 from gemm_nvidia_common.repack import Repacking
 from gemm_nvidia_common.schedule import batch_axes, ceil_div, check_count, round_up, schedule_argument
+from gemm_nvidia_common.tensor_maps import input_map, output_map, storable_order
 
 __all__ = [
     "Address",
@@ -29,6 +32,7 @@ __all__ = [
     "Card",
     "CudaDevice",
     "Launch",
+    "Lowered",
     "MapElement",
     "NvidiaDevice",
     "Product",
@@ -45,10 +49,15 @@ __all__ = [
     "epilogue_arguments",
     "epilogue_parameters",
     "finish_launch",
+    "input_map",
+    "lower",
     "open_cuda",
     "open_nvidia",
+    "output_map",
     "round_up",
     "schedule_argument",
     "sources_digest",
+    "storable_order",
     "sum_type",
+    "wait_parameters",
 ]

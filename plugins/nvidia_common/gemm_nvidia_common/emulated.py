@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
 import os
@@ -11,11 +10,11 @@ import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 import gemm_emulator
 from gemm import DeviceError, InvalidInput, OutOfMemory, Spec, Unsupported
 from gemm.contract import Buffer, Operands, progress
+from gemm.host import HostBuffer, HostDevice
 from gemm_nvidia_common.compiler import compile_ptx
 from gemm_nvidia_common.launch import (
     Address,
@@ -33,7 +32,6 @@ from gemm_nvidia_common.launch import (
 #: Few, so that even a small product makes a persistent kernel take several tiles; and enough for any cluster.
 _DEFAULT_SM_COUNT = 8
 _MEMORY_BYTES = 4 << 30
-_ALIGNMENT = 256
 #: Fresh memory reads as NaN in every floating-point type.
 _POISON = 0xFF
 
@@ -73,21 +71,12 @@ def _steps(*sizes: int) -> int:
     return rows * columns * (depth + _STEPS_PER_TILE)
 
 
-class _Allocation:
-    def __init__(self, size: int) -> None:
-        block = np.full(size + _ALIGNMENT, _POISON, np.uint8)
-        start = -block.ctypes.data % _ALIGNMENT
-        self.address: int = block.ctypes.data + start
-        self.bytes = block[start : start + size]
-
-
-class EmulatedDevice(NvidiaDevice):
-    """All work is done by the time that it has been queued. A hazard is raised as a `DeviceError`."""
+class EmulatedDevice(HostDevice, NvidiaDevice):
+    """Its memory is the host's. A hazard is raised as a `DeviceError`."""
 
     name = "emulator"
     driver = "gemm_emulator"
     emulated = True
-    roofline = None
     cache_bytes = 0
 
     def __init__(self, capability: tuple[int, int], sm_count: int) -> None:
@@ -100,40 +89,20 @@ class EmulatedDevice(NvidiaDevice):
         self.card = Card(
             capability, sm_count, self._limits.max_shared_bytes, self._limits.shared_bytes_per_sm
         )
-        self._allocations: weakref.WeakSet[_Allocation] = weakref.WeakSet()
+        self._allocations: weakref.WeakSet[HostBuffer] = weakref.WeakSet()
         self._lock = threading.Lock()
 
     def free_bytes(self) -> int:
         return _MEMORY_BYTES - sum(allocation.bytes.size for allocation in self._living())
 
     def allocate(self, size: int) -> Buffer:
-        try:
-            if size > self.free_bytes():
-                raise MemoryError
-            allocation = _Allocation(size)
-        except MemoryError:
-            raise OutOfMemory(f"the emulator cannot allocate {size:,} bytes") from None
+        if size > self.free_bytes():
+            raise OutOfMemory(f"the emulator cannot allocate {size:,} bytes")
+        allocation = HostBuffer(size)
+        allocation.bytes.fill(_POISON)
         with self._lock:
             self._allocations.add(allocation)
         return allocation
-
-    def upload(self, address: int, data: NDArray[np.uint8]) -> None:
-        ctypes.memmove(address, data.ctypes.data, data.nbytes)
-
-    def download(self, address: int, data: NDArray[np.uint8]) -> None:
-        ctypes.memmove(data.ctypes.data, address, data.nbytes)
-
-    def copy(self, destination: int, source: int, size: int) -> None:
-        ctypes.memmove(destination, source, size)
-
-    def fill(self, address: int, byte: int, size: int) -> None:
-        ctypes.memset(address, byte, size)
-
-    def stream(self) -> int:
-        return 0
-
-    def synchronize(self) -> None:
-        """There is never anything to wait for."""
 
     def record(self, work: Callable[[], object]) -> Callable[[], float]:
         raise Unsupported("the emulator has no clock, since emulated time says nothing of speed")
@@ -176,7 +145,7 @@ class EmulatedDevice(NvidiaDevice):
         except gemm_emulator.EmulatorError as error:
             raise DeviceError(f"the emulator stopped {entry}: {error}") from error
 
-    def _living(self) -> list[_Allocation]:
+    def _living(self) -> list[HostBuffer]:
         with self._lock:
             return list(self._allocations)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -103,6 +104,11 @@ class NvidiaDevice(Device, Protocol):
 
     def prepare(self, launches: Sequence[Launch]) -> Callable[[Operands, int], None]:
         """Compile the launches, and give the `Kernel.run` that queues them in order."""
+
+
+def wait_parameters() -> dict[str, object]:
+    """The macro of `ptx/mbarrier.cuh` that lifts the limit on waits, if the environment asks for that."""
+    return {"GEMM_WAIT_TICKS": 0} if os.environ.get("GEMM_UNBOUNDED_WAITS") else {}
 
 
 def size_and_alignment(argument: Argument) -> tuple[int, int]:

@@ -9,11 +9,11 @@ from typing import Any, cast
 from gemm import DType, Spec, Unsupported
 from gemm.contract import Backend, Capabilities, Device, Kernel, hookimpl
 from gemm_nvidia_common import NvidiaDevice, open_nvidia, sources_digest
+from gemm_nvidia_common.lowering import lower
 from gemm_nvidia_sm90.candidates import configs
 from gemm_nvidia_sm90.config import Config
 from gemm_nvidia_sm90.defaults import geometry_for
 from gemm_nvidia_sm90.launches import KERNELS, kernel_name, launches
-from gemm_nvidia_sm90.lowering import lower
 from gemm_nvidia_sm90.variants import VARIANTS, variants_of
 
 _CAPABILITY = (9, 0)

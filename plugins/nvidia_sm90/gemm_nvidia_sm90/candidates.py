@@ -12,11 +12,11 @@ import numpy as np
 
 from gemm import Spec, Unsupported
 from gemm_nvidia_common import Card, NvidiaDevice, ceil_div
+from gemm_nvidia_common.lowering import MAX_PARTIAL_BYTES, lower, partial_bytes
 from gemm_nvidia_sm90.config import Config
 from gemm_nvidia_sm90.cost import Array, Tilings, estimate
 from gemm_nvidia_sm90.defaults import DRAFT, geometry_for, with_staging
 from gemm_nvidia_sm90.geometry import CONSUMERS, MAX_CLUSTER, Geometry, Traits, traits_of
-from gemm_nvidia_sm90.lowering import MAX_PARTIAL_BYTES, lower, partial_bytes
 
 #: The fields that the cost model searches, beside `swap` and `parts`, and their values.
 _SHAPES: dict[str, Iterable[int]] = {

@@ -9,9 +9,9 @@ from typing import Any
 
 from gemm import Spec, Unsupported
 from gemm_nvidia_common import NvidiaDevice, ceil_div
+from gemm_nvidia_common.lowering import lower
 from gemm_nvidia_sm90.config import Config
 from gemm_nvidia_sm90.geometry import SLICE_REGISTERS, Geometry, check_shape, traits_of
-from gemm_nvidia_sm90.lowering import lower
 
 #: The plainest legal configuration.
 DRAFT = Config(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from gemm import DType, Spec, Unsupported
 from gemm.contract import Order
-from gemm_nvidia_common import Card, ceil_div, round_up
+from gemm_nvidia_common import Card, ceil_div, round_up, storable_order
 from gemm_nvidia_sm90.config import Config, Store
 
 WARP_THREADS = 32
@@ -62,13 +62,7 @@ class Traits:
 
 def traits_of(spec: Spec) -> Traits:
     """For a spec whose A and B are ready for TMA."""
-    d, d_bytes = spec.d.layout, spec.d.dtype.itemsize
-    # TMA clips a store only to whole 16-byte units, so a ragged line would overwrite its neighbours.
-    direct = [
-        order
-        for order, length in (("r", spec.n), ("c", spec.m))
-        if d.is_direct(order, d_bytes) and length * d_bytes % 16 == 0  # type: ignore[arg-type]
-    ]
+    storable = storable_order(spec.d)
     return Traits(
         spec.a.dtype,
         spec.b.dtype,
@@ -76,8 +70,8 @@ def traits_of(spec: Spec) -> Traits:
         a_k_major=spec.a.layout.is_direct("r", spec.a.dtype.itemsize),
         b_k_major=spec.b.layout.is_direct("c", spec.b.dtype.itemsize),
         promoted=spec.a.dtype.is_fp8 and spec.precision != "fast",
-        d_order=direct[0] if direct else d.order,  # type: ignore[arg-type]
-        d_direct=bool(direct),
+        d_order=storable or spec.d.layout.order,
+        d_direct=bool(storable),
         working_registers=_working_registers(spec),
     )
 

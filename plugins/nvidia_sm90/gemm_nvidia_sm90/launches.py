@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
-import os
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from gemm import DType, Operand, Spec
+from gemm import DType, Spec
 from gemm_nvidia_common import (
-    Address,
     Launch,
-    MapElement,
+    Lowered,
     NvidiaDevice,
     Product,
     Program,
@@ -25,32 +23,21 @@ from gemm_nvidia_common import (
     check_count,
     epilogue_arguments,
     epilogue_parameters,
-    finish_launch,
+    input_map,
+    output_map,
     schedule_argument,
+    wait_parameters,
 )
-from gemm_nvidia_sm90.geometry import MMA_ROWS, SWIZZLE_BYTES, Geometry
-from gemm_nvidia_sm90.lowering import Lowered
+from gemm_nvidia_sm90.geometry import MMA_ROWS, Geometry
 from gemm_nvidia_sm90.wgmma import wgmma_parameters
 
 KERNELS = Path(__file__).parent / "kernels"
 TARGET = "sm_90a"
 
-_RAW_ELEMENTS: dict[int, MapElement] = {1: "uint8", 2: "uint16", 4: "uint32"}
-#: One line of a box. Fetching 256 bytes on a miss is slower.
-_PROMOTION_BYTES = 128
-_NO_MAP = Struct((np.uint64(0),) * 16)
-
 
 def launches(spec: Spec, lowered: Lowered, geometry: Geometry, device: NvidiaDevice) -> list[Launch]:
-    for name, size in (("M", spec.m), ("N", spec.n), ("K", spec.k)):
-        check_count(name, size)
-    if spec.k == 0:
-        sequence = [finish_launch(Product.of(spec), TARGET, Address("scratch"), parts=0)]
-    else:
-        sequence = [*lowered.repacking.launches(TARGET), _main_launch(lowered.product, geometry, device)]
-    if spec.k and lowered.partials:
-        sequence.append(finish_launch(Product.of(spec), TARGET, lowered.partials, geometry.config.parts))
-    return [replace(launch, starts_early=geometry.config.start_early) for launch in sequence]
+    main = functools.partial(_main_launch, lowered.product, geometry, device)
+    return lowered.launches(spec, TARGET, main, geometry.config.start_early)
 
 
 def kernel_name(geometry: Geometry) -> str:
@@ -136,16 +123,13 @@ def _parameters(spec: Spec, geometry: Geometry) -> dict[str, object]:
         "PRODUCER_REGISTERS": geometry.traded_registers[0],
         "CONSUMER_REGISTERS": geometry.traded_registers[1],
     }
-    if os.environ.get("GEMM_UNBOUNDED_WAITS"):
-        values["WAIT_TICKS"] = 0
     macros: dict[str, object] = {f"GEMM_{name}": value for name, value in values.items()}
-    return macros | epilogue_parameters(spec) | wgmma_parameters(traits, config.tile_n)
+    return macros | wait_parameters() | epilogue_parameters(spec) | wgmma_parameters(traits, config.tile_n)
 
 
 def _inputs(product: Product, geometry: Geometry) -> Iterator[Struct]:
     """An `Input` for A and for B. A box is one block's share of a panel, as `PanelShare` walks it."""
     spec, config, traits = product.spec, geometry.config, geometry.traits
-    element = "tfloat32" if spec.a.dtype is DType.fp32 else _RAW_ELEMENTS[spec.a.dtype.itemsize]
     for slot, by_k, k_major, tile, panel, sharers in (
         ("a", spec.a, traits.a_k_major, config.tile_m, geometry.a_lines, config.cluster_n),
         ("b", spec.b.transposed(), traits.b_k_major, config.tile_n, geometry.b_lines, config.cluster_m),
@@ -155,10 +139,7 @@ def _inputs(product: Product, geometry: Geometry) -> Iterator[Struct]:
         edge_lines = ((lines - 1) % tile + 1) % box_rows if k_major else 0
         operand, address = by_k if k_major else by_k.transposed(), product.addresses[slot]
         yield Struct.of(
-            *(
-                _map(operand, address, element, (traits.slab_k, rows), _PROMOTION_BYTES)
-                for rows in (box_rows, edge_lines)
-            ),
+            *(input_map(operand, address, (traits.slab_k, rows)) for rows in (box_rows, edge_lines)),
             np.int32(lines),
             np.int32(edge_lines),
             *(np.int32(stride != 0) for stride in batch_axes(by_k.layout.strides[:-2], 0)),
@@ -173,25 +154,4 @@ def _output_maps(product: Product, geometry: Geometry) -> Iterator[TensorMap | S
     for width in (whole, tile_n % geometry.slice_columns) if geometry.config.store == "tma" else (0, 0):
         box = (MMA_ROWS, width) if is_transposed else (width, MMA_ROWS)
         operand = d.transposed() if is_transposed else d
-        yield _map(operand, product.addresses["d"], _RAW_ELEMENTS[d.dtype.itemsize], box)
-
-
-def _map(
-    operand: Operand, address: Address, element: MapElement, box: tuple[int, int], promotion_bytes: int = 0
-) -> TensorMap | Struct:
-    """A map of row-major matrices. A broadcast batch axis has extent 1, and the kernel stays at its start."""
-    if 0 in box:
-        return _NO_MAP
-    layout, itemsize = operand.layout.unbroadcast(), operand.dtype.itemsize
-    pitch = layout.pitch("r") or 0
-    strides = (pitch, *(stride or pitch for stride in batch_axes(layout.strides[:-2], 0)))
-    line_bytes = box[0] * itemsize
-    return TensorMap(
-        address,
-        element,
-        extents=(layout.columns, layout.rows, *batch_axes(layout.batch, 1)),
-        byte_strides=tuple(stride * itemsize for stride in strides),
-        box=(*box, 1, 1),
-        swizzle_bytes=line_bytes if line_bytes in (32, 64, SWIZZLE_BYTES) else 0,  # as `swizzled` has it
-        promotion_bytes=promotion_bytes,
-    )
+        yield output_map(operand, product.addresses["d"], box)

@@ -6,8 +6,8 @@ from typing import Any
 
 from gemm import DType, Spec
 from gemm.contract import Variant
+from gemm_nvidia_common.lowering import Lowered
 from gemm_nvidia_sm90.geometry import SWIZZLE_BYTES, Geometry
-from gemm_nvidia_sm90.lowering import Lowered
 
 _BASE: dict[str, Any] = {
     "swap": False,

@@ -1,0 +1,96 @@
+"""From the caller's product to the one that the kernel sees: swapped, repacked, or cut into parts of K."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from gemm import Layout, Operand, Spec, Unsupported
+from gemm.contract import Order
+from gemm_nvidia_common.epilogue import Product, finish_launch, sum_type
+from gemm_nvidia_common.launch import Address, Launch
+from gemm_nvidia_common.repack import Repacking
+from gemm_nvidia_common.schedule import check_count, round_up
+
+#: Partial sums may take this much scratch memory.
+MAX_PARTIAL_BYTES = 64 << 20
+
+_K_MAJOR: dict[str, Order] = {"a": "r", "b": "c"}
+_MAX_STRIDE_BYTES = 1 << 40  # of a tensor map
+
+
+@dataclass(frozen=True)
+class Lowered:
+    repacking: Repacking
+    #: What the main kernel computes.
+    product: Product
+    #: Where it leaves partial sums for a second launch to finish, if it does.
+    partials: Address | None
+    scratch_bytes: int
+
+    def launches(
+        self, spec: Spec, target: str, main: Callable[[], Launch], start_early: bool
+    ) -> list[Launch]:
+        """Copies, the main kernel and the sum of parts, for the caller's spec. K = 0 has only the last."""
+        for name, size in (("M", spec.m), ("N", spec.n), ("K", spec.k)):
+            check_count(name, size)
+        sequence = [*self.repacking.launches(target), main()] if spec.k else []
+        if self.partials or not spec.k:
+            parts = self.product.spec.batch[0] if spec.k else 0
+            sequence.append(
+                finish_launch(Product.of(spec), target, self.partials or Address("scratch"), parts)
+            )
+        return [replace(launch, starts_early=start_early) for launch in sequence]
+
+
+@functools.lru_cache(maxsize=64)
+def lower(
+    spec: Spec, swap: bool, parts: int, force_repack: bool, transposable: tuple[int, ...] = (2,)
+) -> Lowered:
+    """`transposable` lists the sizes of element, in bytes, that the kernel also takes MN-major."""
+    product = Product.of(spec)
+    orders = {
+        slot: _repack_order(spec.operands[slot], order, force_repack, transposable)
+        for slot, order in _K_MAJOR.items()
+    }
+    repacking = Repacking(product, {slot: order for slot, order in orders.items() if order})
+    product, partials, scratch_bytes = repacking.result, None, repacking.scratch_bytes
+    if parts > 1:
+        partials = Address("scratch", scratch_bytes)
+        product = _partial_sums(product, parts, partials)
+        scratch_bytes += partial_bytes(spec, parts)
+    return Lowered(repacking, product.transposed() if swap else product, partials, scratch_bytes)
+
+
+def partial_bytes(spec: Spec, parts: int) -> int:
+    return parts * spec.m * round_up(spec.n, 2) * sum_type(spec).itemsize
+
+
+def _repack_order(
+    operand: Operand, k_major: Order, forced: bool, transposable: tuple[int, ...]
+) -> Order | None:
+    """The order to copy an operand into, or None if the kernel takes it as it is."""
+    layout, itemsize = operand.layout, operand.dtype.itemsize
+    if not layout.size:
+        return None
+    usable = (k_major, "c" if k_major == "r" else "r") if itemsize in transposable else (k_major,)
+    in_range = all(stride * itemsize < _MAX_STRIDE_BYTES for stride in layout.strides)
+    if in_range and not forced and any(layout.is_direct(order, itemsize) for order in usable):  # type: ignore[arg-type]
+        return None
+    # A copy in the same order is the cheapest, unless its lines are so short that padding would swamp them.
+    is_long = min(layout.rows, layout.columns) >= 64
+    return layout.order if layout.order in usable and is_long else k_major
+
+
+def _partial_sums(product: Product, parts: int, partials: Address) -> Product:
+    """A batch of `parts` plain products over the same A and B. The kernel gives each its own range of K."""
+    spec = product.spec
+    if spec.batch:
+        raise Unsupported("the config field parts is for a product with no batch")
+    if partial_bytes(spec, parts) > MAX_PARTIAL_BYTES:
+        raise Unsupported(f"a config with {parts} parts needs over 64 MiB of scratch memory")
+    a, b = (replace(x, layout=x.layout.broadcast_to((parts, *x.layout.shape))) for x in (spec.a, spec.b))
+    d = Operand(sum_type(spec), Layout.dense((parts, spec.m, spec.n), pitch_multiple=2))
+    addresses = {"a": product.addresses["a"], "b": product.addresses["b"], "d": partials}
+    return Product(Spec(a, b, d, precision=spec.precision), addresses, applies_alpha=False)

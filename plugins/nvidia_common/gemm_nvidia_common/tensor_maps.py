@@ -1,0 +1,60 @@
+"""The host's side of `ptx/tma.cuh`: tensor maps of batches of matrices."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gemm import DType, Operand
+from gemm.contract import Order
+from gemm_nvidia_common.launch import Address, MapElement, Struct, TensorMap
+from gemm_nvidia_common.schedule import batch_axes
+
+_RAW_ELEMENTS: dict[int, MapElement] = {1: "uint8", 2: "uint16", 4: "uint32"}
+#: One line of a box. Fetching 256 bytes on a miss is slower.
+_PROMOTION_BYTES = 128
+_NO_MAP = Struct((np.uint64(0),) * 16)
+_ORDERS: tuple[Order, Order] = ("r", "c")
+
+
+def input_map(operand: Operand, address: Address, box: tuple[int, int]) -> TensorMap | Struct:
+    """For loading a row-major operand in boxes of (columns, rows). fp32 is rounded to TF32 on the way."""
+    element = "tfloat32" if operand.dtype is DType.fp32 else _RAW_ELEMENTS[operand.dtype.itemsize]
+    return _map(operand, address, element, box, _PROMOTION_BYTES)
+
+
+def output_map(operand: Operand, address: Address, box: tuple[int, int]) -> TensorMap | Struct:
+    """For storing to a row-major operand in boxes of (columns, rows)."""
+    return _map(operand, address, _RAW_ELEMENTS[operand.dtype.itemsize], box, 0)
+
+
+def storable_order(d: Operand) -> Order | None:
+    """An order in which TMA can store to D, if there is one.
+
+    It clips a store only to whole 16-byte units, so a ragged line would overwrite its neighbours.
+    """
+    layout, itemsize = d.layout, d.dtype.itemsize
+    for order, length in zip(_ORDERS, (layout.columns, layout.rows), strict=True):
+        if layout.is_direct(order, itemsize) and length * itemsize % 16 == 0:
+            return order
+    return None
+
+
+def _map(
+    operand: Operand, address: Address, element: MapElement, box: tuple[int, int], promotion_bytes: int
+) -> TensorMap | Struct:
+    """A broadcast batch axis has extent 1, and the kernel stays at its start. An empty box gives zeros."""
+    if 0 in box:
+        return _NO_MAP
+    layout, itemsize = operand.layout.unbroadcast(), operand.dtype.itemsize
+    pitch = layout.pitch("r") or 0
+    strides = (pitch, *(stride or pitch for stride in batch_axes(layout.strides[:-2], 0)))
+    line_bytes = box[0] * itemsize
+    return TensorMap(
+        address,
+        element,
+        extents=(layout.columns, layout.rows, *batch_axes(layout.batch, 1)),
+        byte_strides=tuple(stride * itemsize for stride in strides),
+        box=(*box, 1, 1),
+        swizzle_bytes=line_bytes if line_bytes in (32, 64, 128) else 0,  # as `swizzled` has it
+        promotion_bytes=promotion_bytes,
+    )
