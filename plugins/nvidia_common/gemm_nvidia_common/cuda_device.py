@@ -24,8 +24,6 @@ _SM_OPERATIONS = {
     (9, 0): {"fp16": 4096, "bf16": 4096, "e4m3": 8192, "e5m2": 8192, "int8": 8192, "tf32": 2048}
     | {"fp32": 256, "fp64": 256},
 }
-#: The driver keeps this much of an SM's shared memory for each block.
-RESERVED_SHARED_BYTES = 1024
 
 
 def open_cuda(name: str) -> CudaDevice:
@@ -67,6 +65,7 @@ class CudaDevice(NvidiaDevice):
             self._attribute("MULTIPROCESSOR_COUNT"),
             self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             self._attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+            self._attribute("RESERVED_SHARED_MEMORY_PER_BLOCK"),
         )
         self.roofline = self._roofline()
 
@@ -164,7 +163,7 @@ class CudaDevice(NvidiaDevice):
         key = (cluster_size, blocks_per_sm)
         if key not in self._clusters:
             program = Program(KERNELS / "idle.cu", "gemm_idle", "sm_{}{}".format(*self.card.capability))
-            shared_bytes = self.card.shared_bytes_per_sm // blocks_per_sm - RESERVED_SHARED_BYTES
+            shared_bytes = self.card.shared_budget(blocks_per_sm)
             cluster = (cluster_size, 1, 1)
             config = launch_config(Launch(program, cluster, (128, 1, 1), (), cluster, shared_bytes))
             self._clusters[key] = self._call("cuOccupancyMaxActiveClusters", self._function(program), config)

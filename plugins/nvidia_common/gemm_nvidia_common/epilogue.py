@@ -10,7 +10,7 @@ import numpy as np
 
 from gemm import DType, Operand, Spec
 from gemm_nvidia_common.compiler import KERNELS, Program
-from gemm_nvidia_common.launch import Address, Launch, Scalar, Struct
+from gemm_nvidia_common.launch import Address, Launch, Scalar, Struct, can_start_early
 from gemm_nvidia_common.schedule import batch_axes, ceil_div, check_count
 
 _TERMS = ("c", "bias", "scale_a", "scale_b")
@@ -41,7 +41,7 @@ class Product:
 
 
 def sum_type(spec: Spec) -> DType:
-    return DType.int32 if spec.a.dtype is DType.int8 else DType.fp32
+    return {DType.int8: DType.int32, DType.fp64: DType.fp64}.get(spec.a.dtype, DType.fp32)
 
 
 def epilogue_parameters(spec: Spec) -> dict[str, object]:
@@ -56,12 +56,13 @@ def epilogue_parameters(spec: Spec) -> dict[str, object]:
 
 def epilogue_arguments(product: Product) -> Struct:
     spec = product.spec
+    real = np.float64 if sum_type(spec) is DType.fp64 else np.float32
     return Struct.of(
         *(_strided(spec.operands.get(slot), product.addresses.get(slot)) for slot in ("d", *_TERMS)),
         np.int32(check_count("M", spec.m)),
         np.int32(check_count("N", spec.n)),
-        Scalar("alpha") if product.applies_alpha else np.float32(1),
-        Scalar("beta") if spec.c else np.float32(0),
+        Scalar("alpha", real) if product.applies_alpha else real(1),
+        Scalar("beta", real) if spec.c else real(0),
     )
 
 
@@ -85,7 +86,7 @@ def finish_launch(product: Product, target: str, partials: Address, parts: int) 
         grid=(check_count("the number of blocks", ceil_div(pairs * threads_per_pair, _FINISH_THREADS)), 1, 1),
         block=(_FINISH_THREADS, 1, 1),
         arguments=(arguments,),
-        starts_early=True,
+        starts_early=can_start_early(target),
     )
 
 

@@ -92,6 +92,13 @@ class Card:
     sm_count: int
     shared_bytes_per_block: int
     shared_bytes_per_sm: int
+    #: The driver keeps this much of an SM's shared memory for each block.
+    reserved_shared_bytes: int = 1024
+
+    def shared_budget(self, blocks_per_sm: int) -> int:
+        """The most shared memory that a block can ask for, if so many are to fit on one SM."""
+        share = self.shared_bytes_per_sm // blocks_per_sm - self.reserved_shared_bytes
+        return min(share, self.shared_bytes_per_block)
 
 
 class NvidiaDevice(Device, Protocol):
@@ -109,6 +116,11 @@ class NvidiaDevice(Device, Protocol):
 def wait_parameters() -> dict[str, object]:
     """The macro of `ptx/mbarrier.cuh` that lifts the limit on waits, if the environment asks for that."""
     return {"GEMM_WAIT_TICKS": 0} if os.environ.get("GEMM_UNBOUNDED_WAITS") else {}
+
+
+def can_start_early(target: str) -> bool:
+    """Whether a target such as "sm_90a" has programmatic dependent launch."""
+    return int(target.removeprefix("sm_").rstrip("af")) >= 90
 
 
 def size_and_alignment(argument: Argument) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from gemm import Layout
 from gemm.contract import Order
 from gemm_nvidia_common.compiler import KERNELS, Program
 from gemm_nvidia_common.epilogue import Product
-from gemm_nvidia_common.launch import Address, Launch, Struct
+from gemm_nvidia_common.launch import Address, Launch, Struct, can_start_early
 from gemm_nvidia_common.schedule import batch_axes, ceil_div, check_count, divisor, round_up
 
 _THREADS = 256
@@ -107,6 +107,6 @@ class Repacking:
             grid=(blocks, 1, 1),
             block=(_THREADS, 1, 1),
             arguments=(Struct(tuple(copy.argument() for copy in self._copies)),),
-            starts_early=True,
+            starts_early=can_start_early(target),
         )
         return [launch]

@@ -13,6 +13,7 @@ from gemm_nvidia_common.lowering import lower
 from gemm_nvidia_sm90.candidates import configs
 from gemm_nvidia_sm90.config import Config
 from gemm_nvidia_sm90.defaults import geometry_for
+from gemm_nvidia_sm90.jobs import Jobs
 from gemm_nvidia_sm90.launches import KERNELS, kernel_name, launches
 from gemm_nvidia_sm90.variants import VARIANTS, variants_of
 
@@ -63,11 +64,12 @@ class Sm90(Backend):
         gpu = cast(NvidiaDevice, device)
         geometry = geometry_for(spec, gpu, vars(config))
         lowered = lower(spec, config.swap, config.parts, config.repack)
+        jobs = Jobs.of(lowered.product.spec, geometry, gpu)
         return Kernel(
             kernel_name(geometry) if spec.k else "sm90_finish",
-            gpu.prepare(launches(spec, lowered, geometry, gpu)),
+            gpu.prepare(launches(spec, lowered, geometry, jobs)),
             variants_of(spec, lowered, geometry),
-            lowered.scratch_bytes,
+            lowered.scratch_bytes + jobs.scratch_bytes,
         )
 
     def fingerprint(self) -> str:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +18,9 @@ from gemm_nvidia_sm90.config import Config
 from gemm_nvidia_sm90.cost import Array, Tilings, estimate
 from gemm_nvidia_sm90.defaults import DRAFT, geometry_for, with_staging
 from gemm_nvidia_sm90.geometry import CONSUMERS, MAX_CLUSTER, Geometry, Traits, traits_of
+from gemm_nvidia_sm90.jobs import MOST_OWNERS
 
-#: The fields that the cost model searches, beside `swap` and `parts`, and their values.
+#: The fields that the cost model searches, beside `swap`, `parts` and `stream_k`, and their values.
 _SHAPES: dict[str, Iterable[int]] = {
     "tile_m": CONSUMERS,
     "tile_n": range(8, 257, 8),
@@ -26,9 +28,11 @@ _SHAPES: dict[str, Iterable[int]] = {
     "cluster_n": (1, 2),
     "split": (1, 2, 3, 4, 6, 8),
 }
-_SEARCHED = (*_SHAPES, "parts")
+_SEARCHED = (*_SHAPES, "parts", "stream_k")
 #: A part of K is at least this many slabs for each block.
 _PART_SLABS = 4
+#: Leaving a piece of a tile in scratch memory takes about as long as this many slabs.
+_PIECE_SLABS = 4
 #: For a device that states no roofline: an H100's.
 _DRAM_BYTES_PER_SECOND = 3.35e12
 
@@ -71,17 +75,36 @@ def tilings_for(spec: Spec, traits: Traits, device: NvidiaDevice, fixed: Mapping
     by_size = np.array([device.resident_clusters(size, 1) for size in range(1, MAX_CLUSTER + 1)])
     resident = by_size[(cluster_m * cluster_n * split).astype(int) - 1]
     slabs = max(1, ceil_div(spec.k, traits.slab_k))
+    clusters = np.ceil(spec.m / (tile_m * cluster_m)) * np.ceil(spec.n / (tile_n * cluster_n))
 
-    choices: Sequence[Array] = [np.full_like(split, fixed.get("parts", 1))]
-    if "parts" not in fixed and not spec.batch:
+    parts, stream_k = (np.full_like(split, fixed.get(*field)) for field in (("parts", 1), ("stream_k", 0)))
+    tables = [np.column_stack([shapes, parts, resident, stream_k])]
+    if "parts" not in fixed and not spec.batch and not fixed.get("stream_k"):
         # K is cut into parts only to fill a card that the tiles alone would leave half empty.
-        clusters = np.ceil(spec.m / (tile_m * cluster_m)) * np.ceil(spec.n / (tile_n * cluster_n))
         filling = np.minimum(resident // clusters, slabs // (_PART_SLABS * split))
         filling = np.minimum(filling, MAX_PARTIAL_BYTES // (2 * partial_bytes(spec, 1)))
-        choices = [*choices, np.where(filling > 1, filling, 0)]
-    table = np.concatenate([np.column_stack([shapes, parts, resident]) for parts in choices])
+        tables.append(np.column_stack([shapes, filling, resident, stream_k])[filling > 1])
+    if "stream_k" not in fixed and fixed.get("persistent", True) and fixed.get("slabs", 1) == 1:
+        pieces = _even_pieces(clusters * math.prod(spec.batch), np.maximum(resident, 1), slabs)
+        tables.append(np.column_stack([shapes, parts, resident, pieces])[pieces < slabs - _PIECE_SLABS])
+    table = np.concatenate(tables)
     every = Tilings(*table.T)
-    return Tilings(*table[(every.parts >= 1) & (every.split * every.parts <= slabs) & (every.resident > 0)].T)
+    most_ranges = np.where(every.stream_k > 0, 1, slabs)
+    return Tilings(
+        *table[(every.parts >= 1) & (every.split * every.parts <= most_ranges) & (every.resident > 0)].T
+    )
+
+
+def _even_pieces(clusters: Array, resident: Array, slabs: int) -> Array:
+    """The length of piece at which the last wave's owners and helpers finish together."""
+    tiles = (clusters - 1) % resident + 1
+    # Each further piece of a tile is another to add up.
+    owners = np.minimum(resident // tiles, np.clip(math.isqrt(slabs // 2), 1, MOST_OWNERS))
+    helpers = resident - owners * tiles
+    tails_each = np.ceil(tiles / np.maximum(helpers, 1))
+    helped = np.ceil(tails_each * (slabs + _PIECE_SLABS) / (1 + tails_each * owners))
+    pieces: Array = np.minimum(np.ceil(slabs / owners), np.where(helpers > 0, helped, slabs))
+    return pieces
 
 
 @functools.lru_cache(maxsize=256)
@@ -104,4 +127,4 @@ def _shapes(traits: Traits, card: Card, fixed: tuple[int | None, ...]) -> Array:
             for split in splits
             if 1 <= cluster_m * cluster_n * split <= MAX_CLUSTER
         ]
-    return np.array(rows, np.float64).reshape(-1, len(Tilings._fields) - 2)
+    return np.array(rows, np.float64).reshape(-1, len(Tilings._fields) - 3)

@@ -51,3 +51,5 @@ class Config:
     repack: bool
     #: Programmatic dependent launch.
     start_early: bool
+    #: Cut the tiles of a last wave that would leave SMs idle into pieces of this many steps of K. 0 does not.
+    stream_k: int = 0

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from gemm import Spec
 from gemm_nvidia_sm90.geometry import MMA_ROWS, SWIZZLE_BYTES, Traits
+from gemm_nvidia_sm90.jobs import MOST_OWNERS
 
 Array = NDArray[Any]
 
@@ -38,6 +39,7 @@ class Tilings(NamedTuple):
     parts: Array
     #: How many of its clusters run at once.
     resident: Array
+    stream_k: Array
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,9 @@ class Rates:
     exchange: float = 21.2e3
     finish: float = 0.918
     partials: float = 1.6e6
+    #: Adding up a tile's pieces: the time to start, and bytes in a µs through one SM.
+    pieces: float = 1.0
+    piece_bytes: float = 80e3
 
 
 RATES = Rates()
@@ -113,6 +118,9 @@ class _Work(NamedTuple):
     tiles: Array
     tile_slabs: Array
     waves: Array
+    #: The slabs of the busiest block, and the pieces that a tile of the last wave is cut into.
+    slabs: Array
+    pieces: Array
     #: The share of SMs with nothing to do, on average.
     idle: Array
 
@@ -122,11 +130,25 @@ class _Work(NamedTuple):
         clusters = rows * columns * math.prod(spec.batch) * t.parts
         tiles, waves = clusters * t.cluster_m * t.cluster_n * t.split, np.ceil(clusters / t.resident)
         tile_slabs = np.ceil(spec.k / (traits.slab_k * t.split * t.parts))
-        return cls(rows, columns, tiles, tile_slabs, waves, 1 - tiles / waves / sm_count)
+        last_wave, pieces = _last_wave(clusters % t.resident, tile_slabs, t)
+        slabs = (waves - 1) * tile_slabs + last_wave
+        idle = 1 - tiles * tile_slabs / np.maximum(slabs, 1) / sm_count
+        return cls(rows, columns, tiles, tile_slabs, waves, slabs, pieces, idle)
+
+
+def _last_wave(tiles: Array, tile_slabs: Array, t: Tilings) -> tuple[Array, Array]:
+    """The slabs of its busiest block, and the pieces of each tile, as `Jobs` cuts them."""
+    piece = np.where((t.stream_k > 0) & (tiles > 0), t.stream_k, np.maximum(tile_slabs, 1))
+    owners = np.minimum(
+        np.minimum(t.resident // np.maximum(tiles, 1), MOST_OWNERS), np.ceil(tile_slabs / piece)
+    )
+    tail = np.maximum(tile_slabs - owners * piece, 0)
+    tails_each = np.ceil(tiles / np.maximum(t.resident - owners * tiles, 1))
+    return np.maximum(np.minimum(piece, tile_slabs), tails_each * tail), owners + (tail > 0)
 
 
 def _mainloop(spec: Spec, traits: Traits, t: Tilings, work: _Work, dram_peak: float, rates: Rates) -> Array:
-    slabs, strips = work.waves * work.tile_slabs, t.tile_m / MMA_ROWS
+    slabs, strips = work.slabs, t.tile_m / MMA_ROWS
 
     # A wgmma takes N / 2 cycles, unless reading its operands from shared memory takes longer.
     strip_cycles = 4 * np.maximum(t.tile_n / 2, 16 + t.tile_n / 4)
@@ -171,11 +193,13 @@ def _tile_ends(spec: Spec, traits: Traits, t: Tilings, work: _Work, rates: Rates
 
 
 def _sums(spec: Spec, t: Tilings, work: _Work, rates: Rates) -> Array:
-    """Adding up ranges of K: within a cluster, where each wave is a new start, and in a second launch."""
-    exchange = t.tile_m * t.tile_n * _SUM_BYTES * (1 - 1 / t.split) / rates.exchange
+    """Adding up ranges of K: in a cluster, where each wave is a new start, in a second launch, or in pieces."""
+    tile_bytes = t.tile_m * t.tile_n * _SUM_BYTES
+    exchange = tile_bytes * (1 - 1 / t.split) / rates.exchange
     in_cluster = work.waves * (rates.split + exchange) + (work.waves - 1) * rates.launch
     finish = rates.finish + t.parts * spec.m * spec.n * _SUM_BYTES / rates.partials
-    time: Array = (t.split > 1) * in_cluster + (t.parts > 1) * finish
+    pieces = rates.pieces + work.pieces * tile_bytes / rates.piece_bytes
+    time: Array = (t.split > 1) * in_cluster + (t.parts > 1) * finish + (work.pieces > 1) * pieces
     return time
 
 

@@ -65,22 +65,15 @@ def with_staging(geometry: Geometry) -> Geometry:
     return _with(geometry, **_staging(geometry))
 
 
-def _grid(geometry: Geometry, spec: Spec) -> tuple[int, int]:
-    """The clusters' tiles, down and across."""
-    config = geometry.config
-    height, width = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
-    return ceil_div(spec.m, height), ceil_div(spec.n, width)
-
-
 def _steps(geometry: Geometry, spec: Spec) -> int:
     return ceil_div(spec.k, geometry.step_k) // (geometry.config.split * geometry.config.parts)
 
 
 def _persistence(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any]:
     config = geometry.config
-    tiles = math.prod((*_grid(geometry, spec), *spec.batch))
+    tiles = math.prod((*geometry.grid(spec), *spec.batch))
     resident = device.resident_clusters(geometry.cluster_blocks, 1)
-    return {"persistent": config.split * config.parts == 1 and tiles > resident}
+    return {"persistent": config.split * config.parts == 1 and (tiles > resident or config.stream_k > 0)}
 
 
 def _store(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any]:
@@ -90,7 +83,8 @@ def _store(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, An
 
 def _depth(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any]:
     """A thin stage is made deeper: DRAM serves longer runs of a line faster."""
-    return {"slabs": 2 if geometry.stage_bytes <= 12 << 10 and _steps(geometry, spec) >= 8 else 1}
+    is_thin = geometry.stage_bytes <= 12 << 10 and not geometry.config.stream_k
+    return {"slabs": 2 if is_thin and _steps(geometry, spec) >= 8 else 1}
 
 
 def _staging(geometry: Geometry, *_: object) -> dict[str, Any]:
@@ -131,7 +125,7 @@ def _lead(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any
 def _locality(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any]:
     """The larger operand is streamed if the few tiles that share its lines all run at the same time."""
     config = geometry.config
-    rows, columns = _grid(geometry, spec)
+    rows, columns = geometry.grid(spec)
     down = spec.m > spec.n and columns * config.tile_n * config.cluster_n <= _BAND_LINES
     larger, sharers = ("a", columns) if spec.m > spec.n else ("b", rows)
     is_streamed = sharers <= 4 and max(spec.m, spec.n) >= 4 * min(spec.m, spec.n)

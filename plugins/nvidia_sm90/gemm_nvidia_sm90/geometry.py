@@ -25,7 +25,6 @@ MAX_CLUSTER = 8
 CONSUMERS = {64: 1, 128: 2, 192: 3, 256: 2}
 
 _BARRIER_BYTES = (2 * MAX_STAGES + 1) * 8
-_RESERVED_SHARED_BYTES = 1024  # the driver's, in each block
 _QUARTER_REGISTERS = 512  # a lane's registers in each quarter of an SM, over the warps that live there
 _STORE_REGISTERS = {"tma": 0, "vector": 16, "direct": 24}  # for each strip, to address D
 _WGMMA_EXTRA_REGISTERS = 26
@@ -127,6 +126,12 @@ class Geometry:
         """Of each consumer."""
         return self.strips * ceil_div(self.config.tile_n, self.slice_columns)
 
+    def grid(self, spec: Spec) -> tuple[int, int]:
+        """The clusters' tiles, down and across."""
+        config = self.config
+        height, width = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
+        return ceil_div(spec.m, height), ceil_div(spec.n, width)
+
     # Registers
 
     @property
@@ -199,8 +204,7 @@ class Geometry:
     @property
     def shared_budget(self) -> int:
         """Bytes for everything but the barriers."""
-        share = self.card.shared_bytes_per_sm // self.config.blocks_per_sm - _RESERVED_SHARED_BYTES
-        return min(share, self.card.shared_bytes_per_block) - _BARRIER_BYTES
+        return self.card.shared_budget(self.config.blocks_per_sm) - _BARRIER_BYTES
 
     @property
     def most_stages(self) -> int:
@@ -234,6 +238,8 @@ class Geometry:
             self.barriers_offset <= self.shared_budget, "the tile's output does not fit in shared memory"
         )
         _require(config.parts == 1 or not config.persistent, "parts needs persistent=false")
+        _require(config.stream_k >= 0, "stream_k is at least 0")
+        _require(config.stream_k == 0 or config.persistent, "stream_k needs persistent=true")
         _require(0 <= config.lead < config.stages, "lead is at least 0, and less than stages")
         _require(config.band >= 1 and config.prefetch >= 0, "band is at least 1, and prefetch at least 0")
 

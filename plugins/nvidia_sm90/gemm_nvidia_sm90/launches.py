@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,9 +10,9 @@ import numpy as np
 
 from gemm import DType, Spec
 from gemm_nvidia_common import (
+    Address,
     Launch,
     Lowered,
-    NvidiaDevice,
     Product,
     Program,
     Struct,
@@ -29,14 +28,18 @@ from gemm_nvidia_common import (
     wait_parameters,
 )
 from gemm_nvidia_sm90.geometry import MMA_ROWS, Geometry
+from gemm_nvidia_sm90.jobs import Jobs
 from gemm_nvidia_sm90.wgmma import wgmma_parameters
 
 KERNELS = Path(__file__).parent / "kernels"
 TARGET = "sm_90a"
 
+#: More than run at once on any card.
+_MOST_READERS = 1 << 10
 
-def launches(spec: Spec, lowered: Lowered, geometry: Geometry, device: NvidiaDevice) -> list[Launch]:
-    main = functools.partial(_main_launch, lowered.product, geometry, device)
+
+def launches(spec: Spec, lowered: Lowered, geometry: Geometry, jobs: Jobs) -> list[Launch]:
+    main = functools.partial(_main_launch, lowered, geometry, jobs)
     return lowered.launches(spec, TARGET, main, geometry.config.start_early)
 
 
@@ -56,34 +59,27 @@ def kernel_name(geometry: Geometry) -> str:
         f"c{config.cluster_m}x{config.cluster_n}" + (f"x{config.split}" if config.split > 1 else ""),
         config.store,
     ]
-    return "_".join(parts + ["swap"] * config.swap)
+    return "_".join(parts + ["streamk"] * (config.stream_k > 0) + ["swap"] * config.swap)
 
 
-def _main_launch(product: Product, geometry: Geometry, device: NvidiaDevice) -> Launch:
-    spec, config = product.spec, geometry.config
-    rows = ceil_div(spec.m, config.tile_m * config.cluster_m)
-    columns = ceil_div(spec.n, config.tile_n * config.cluster_n)
-    clusters = tiles = rows * columns * math.prod(spec.batch)
-    if config.persistent:
-        clusters = min(tiles, device.resident_clusters(geometry.cluster_blocks, 1))
-
+def _main_launch(lowered: Lowered, geometry: Geometry, jobs: Jobs) -> Launch:
+    product, spec, config = lowered.product, lowered.product.spec, geometry.config
     ranges = config.parts * config.split
     steps, longer_ranges = divmod(ceil_div(spec.k, geometry.step_k), ranges)
     # Held slices are spread evenly over the next tile. Those written at once take the first turn together.
     writes = config.held + (config.held < geometry.slices)
     arguments = Struct.of(
-        *_inputs(product, geometry),
+        *_inputs(product, geometry, jobs),
         *_output_maps(product, geometry),
         epilogue_arguments(product),
-        schedule_argument(rows, columns, spec.batch, config.band, config.down),
-        *map(np.int32, (config.parts, steps, longer_ranges, min(config.prefetch, steps))),
-        # In a tile no longer than the ring, a consumer could pass its turn twice before the next took it.
-        np.int32(config.lead if steps > config.stages else 0),
+        schedule_argument(*geometry.grid(spec), spec.batch, config.band, config.down),
+        jobs.argument(Address("scratch", lowered.scratch_bytes)),
+        *map(np.int32, (config.parts, steps, longer_ranges, min(config.prefetch, steps), config.lead)),
         np.int32(max(1, steps // writes)),
     )
     return Launch(
         Program.of(KERNELS / "gemm.cu", kernel_name(geometry), TARGET, _parameters(spec, geometry)),
-        grid=(check_count("the number of blocks", clusters * geometry.cluster_blocks), 1, 1),
+        grid=(check_count("the number of blocks", jobs.clusters * geometry.cluster_blocks), 1, 1),
         block=(geometry.threads, 1, 1),
         arguments=(arguments,),
         cluster=(geometry.cluster_blocks, 1, 1),
@@ -106,6 +102,7 @@ def _parameters(spec: Spec, geometry: Geometry) -> dict[str, object]:
         "CLUSTER_N": config.cluster_n,
         "SPLIT": config.split,
         "PERSISTENT": config.persistent,
+        "STREAM_K": config.stream_k > 0,
         "A_LINES": geometry.a_lines,
         "B_LINES": geometry.b_lines,
         "A_K_MAJOR": traits.a_k_major,
@@ -127,9 +124,16 @@ def _parameters(spec: Spec, geometry: Geometry) -> dict[str, object]:
     return macros | wait_parameters() | epilogue_parameters(spec) | wgmma_parameters(traits, config.tile_n)
 
 
-def _inputs(product: Product, geometry: Geometry) -> Iterator[Struct]:
+def _inputs(product: Product, geometry: Geometry, jobs: Jobs) -> Iterator[Struct]:
     """An `Input` for A and for B. A box is one block's share of a panel, as `PanelShare` walks it."""
     spec, config, traits = product.spec, geometry.config, geometry.traits
+    rows, columns = geometry.grid(spec)
+    across = min(config.band, columns if config.down else rows)
+    along = ceil_div(jobs.clusters, across)
+    readers = {
+        "a": min(columns, across if config.down else along),
+        "b": min(rows, along if config.down else across),
+    }
     for slot, by_k, k_major, tile, panel, sharers in (
         ("a", spec.a, traits.a_k_major, config.tile_m, geometry.a_lines, config.cluster_n),
         ("b", spec.b.transposed(), traits.b_k_major, config.tile_n, geometry.b_lines, config.cluster_m),
@@ -139,10 +143,11 @@ def _inputs(product: Product, geometry: Geometry) -> Iterator[Struct]:
         edge_lines = ((lines - 1) % tile + 1) % box_rows if k_major else 0
         operand, address = by_k if k_major else by_k.transposed(), product.addresses[slot]
         yield Struct.of(
-            *(input_map(operand, address, (traits.slab_k, rows)) for rows in (box_rows, edge_lines)),
+            *(input_map(operand, address, (traits.slab_k, height)) for height in (box_rows, edge_lines)),
             np.int32(lines),
             np.int32(edge_lines),
             *(np.int32(stride != 0) for stride in batch_axes(by_k.layout.strides[:-2], 0)),
+            np.int32(min(readers[slot], _MOST_READERS)),
         )
 
 

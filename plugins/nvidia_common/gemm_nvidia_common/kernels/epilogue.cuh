@@ -3,6 +3,10 @@
 #pragma once
 #include "types.cuh"
 
+// The type that the formula is worked out in, and two neighbouring columns of it.
+using Real = Either<is_same<GEMM_SUM, fp64>, double, float>;
+using Real2 = Either<is_same<GEMM_SUM, fp64>, double2, float2>;
+
 // An operand as a batch of matrices. Strides count elements, and are zero along a broadcast axis.
 struct Strided {
   void* data;
@@ -17,7 +21,7 @@ struct Strided {
 struct EpilogueArguments {
   Strided d, c, bias, scale_a, scale_b;
   int m, n;
-  float alpha, beta;
+  Real alpha, beta;
 };
 
 // How an operand's elements lie along a row of D. Knowing this spares most of the loads.
@@ -44,11 +48,11 @@ template <class Element, bool varies_by_row, AlongRow along_row> struct Term {
     }
   }
 
-  INLINE float2 load(int down, int right, int rows_left, int columns_left) const {
+  INLINE Real2 load(int down, int right, int rows_left, int columns_left) const {
     const Element* first = origin + down * row_stride + right * column_stride;
     const bool row_inside = !varies_by_row || down < rows_left;
     if constexpr (along_row == AlongRow::constant) {
-      const float value = widen(row_inside ? *first : Element{});
+      const Real value = widen(row_inside ? *first : Element{});
       return {value, value};
     } else if constexpr (along_row == AlongRow::paired) {
       Pair<Element> pair{};
@@ -107,6 +111,21 @@ template <Activation activation> INLINE float activate(float x) {
   }
 }
 
+template <Activation activation> INLINE double activate(double x) {
+  constexpr double sqrt_half = 0.7071067811865476, sqrt_2_over_pi = 0.7978845608028654;
+  if constexpr (activation == Activation::relu) {
+    return x < 0.0 ? 0.0 : x;
+  } else if constexpr (activation == Activation::gelu) {
+    return 0.5 * x * erfc(-sqrt_half * x);
+  } else if constexpr (activation == Activation::gelu_tanh) {
+    return x / (1.0 + exp(-2 * sqrt_2_over_pi * x * fma(x * x, 0.044715, 1.0)));
+  } else if constexpr (activation == Activation::silu) {
+    return x / (1.0 + exp(-x));
+  } else {
+    return x;
+  }
+}
+
 // The formula, for pairs of columns near one element of D. Each pair's first column is even.
 class Epilogue {
   using C = GEMM_C;
@@ -140,8 +159,8 @@ class Epilogue {
     if constexpr (is_same<Output, int32>) {
       return {u32(first), u32(second)};
     } else {
-      const float alpha = arguments.alpha, beta = arguments.beta;
-      float2 value = {widen(first), widen(second)};
+      const Real alpha = arguments.alpha, beta = arguments.beta;
+      Real2 value = {widen(first), widen(second)};
       if constexpr (ScaleA::present) value = times(value, scale_a.load(down, right, rows_left, columns_left));
       if constexpr (ScaleB::present) value = times(value, scale_b.load(down, right, rows_left, columns_left));
       if constexpr (with_alpha) value = times(value, {alpha, alpha});
@@ -158,8 +177,7 @@ class Epilogue {
   template <class Sum> INLINE void write(Sum first, Sum second, int down, int right) const {
     const Packed<Output> packed = apply(first, second, down, right);
     if (down >= rows_left || right >= columns_left) return;
-    const u32 second_bits = sizeof(Element) == 2 ? packed.words[0] >> 16 : packed.words[packed.size - 1];
-    const Pair<Element> pair = {Element(packed.words[0]), Element(second_bits)};
+    const Pair<Element> pair = unpack(packed);
     Element* line = d + down * arguments.d.row_stride;
     if constexpr (GEMM_OUTPUT_PAIRED) {
       *reinterpret_cast<Pair<Element>*>(line + right) = pair;
@@ -180,6 +198,6 @@ class Epilogue {
   ScaleB scale_b;
   int rows_left, columns_left;
 
-  INLINE static float2 times(float2 a, float2 b) { return {a.x * b.x, a.y * b.y}; }
-  INLINE static float2 plus(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
+  INLINE static Real2 times(Real2 a, Real2 b) { return {a.x * b.x, a.y * b.y}; }
+  INLINE static Real2 plus(Real2 a, Real2 b) { return {a.x + b.x, a.y + b.y}; }
 };

@@ -15,14 +15,14 @@ class DirectOutput {
   INLINE DirectOutput(const Arguments& arguments, Consumer consumer) : arguments(arguments), consumer(consumer) {}
 
   INLINE void take(const Sums& sums, const Tile& tile) const {
-    for_each_index<0, strips * groups>([&]<int quad>() {
-      constexpr int strip = quad / groups, group = quad % groups;
-      write_quad(arguments, tile, consumer.row(strip), consumer.column(group), &sums[strip][4 * group]);
+    for_each_index<0, quads>([&]<int quad>() {
+      write_quad(arguments, tile, consumer.row(quad / groups), consumer.column(quad % groups), quad_of(sums, quad));
     });
   }
 
   // Nothing is ever held back.
   INLINE void write_one_held() const {}
+  INLINE void flush() const {}
   INLINE void close() const {}
 
  private:

@@ -4,13 +4,14 @@
 //   full[stage]    the producer, and then the stage's bytes             the consumers
 //   empty[stage]   each consumer warp of each block that we load for    the producer
 //   turn[c]        consumer c, on issuing the last step of a tile       consumer c + 1
-//   own[c]         consumer c, on staging a slice of its output         consumer c
+//   own[c]         consumer c, on staging a slice or leaving a piece    consumer c
 //   arrived        the partial sums from the other splits of K          the consumers
 //   cluster        at the start, once the barriers exist                everyone
 //   cluster        if K is split, once the rings have fallen silent     everyone
 //
 // Only the producer's waits are bounded. It stays to the end, so it traps wherever a deadlock begins.
 #include "mainloop.cuh"
+#include "piece_sum.cuh"
 #include "producer.cuh"
 #include "split_sum.cuh"
 #include "staged_output.cuh"
@@ -19,27 +20,30 @@
 constexpr int consumer_registers = GEMM_CONSUMER_REGISTERS, producer_registers = GEMM_PRODUCER_REGISTERS;
 
 INLINE void produce(const Arguments& arguments, Ring<stages> ring, Rank rank) {
-  for_each_tile(arguments, [&](u32 index) { Producer(arguments, rank, index).load_tile(ring); });
+  for_each_job(arguments, [&](u32 job) { Producer(arguments, rank, job).load_tile(ring); });
   ring.drain();
 }
 
 template <class Output> INLINE void consume(const Arguments& arguments, Mainloop mainloop, Rank rank) {
   Output output(arguments, mainloop.consumer);
-  for_each_tile(arguments, [&](u32 index) {
+  for_each_job(arguments, [&](u32 job) {
     Sums sums;
-    mainloop.start_tile(sums, [&] { output.write_one_held(); });
-    const Tile tile(arguments, rank, index);  // worked out while the last wgmmas run
+    mainloop.start_tile(sums, Range(arguments, rank, job).steps, [&] { output.write_one_held(); });
+    const Tile tile(arguments, rank, job);  // worked out while the last wgmmas run
     ptx::wait_for_previous_grid();
+    const PieceSum piece_sum(arguments.last_wave, mainloop.consumer, rank, job);
+    const bool is_piece = stream_k && arguments.last_wave.is_piece(job), is_last = is_piece && piece_sum.is_last();
     mainloop.finish_tile(sums);
-    output.take(sums, tile);
+    output.flush();
+    if (!is_piece || piece_sum.finish(sums, is_last)) output.take(sums, tile);
   });
   output.close();
 }
 
 INLINE void consume_split(const Arguments& arguments, Mainloop mainloop, SplitSum split_sum) {
   Sums sums;
-  mainloop.start_tile(sums, [] {});
-  const Tile tile(arguments, split_sum.rank, first_tile());
+  mainloop.start_tile(sums, Range(arguments, split_sum.rank, first_job()).steps, [] {});
+  const Tile tile(arguments, split_sum.rank, first_job());
   ptx::wait_for_previous_grid();
   mainloop.finish_tile(sums);
   split_sum.send(sums);
@@ -67,7 +71,7 @@ void GEMM_KERNEL(const __grid_constant__ Arguments arguments) {
   if (warp >= producer_warp) {
     if constexpr (producer_registers > 0) ptx::shrink_registers<producer_registers>();
     if (warp == producer_warp && ptx::elect()) {
-      Producer(arguments, rank, first_tile()).prefetch(arguments.prefetch_steps);
+      Producer(arguments, rank, first_job()).prefetch(arguments.prefetch_steps);
     }
     __syncwarp();
     if constexpr (cluster_blocks > 1) ptx::cluster_wait();

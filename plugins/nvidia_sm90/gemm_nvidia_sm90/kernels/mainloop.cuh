@@ -15,16 +15,15 @@ class Mainloop {
         ring(ring),
         a(shared_base(), consumer.first_row(0)),
         b(shared_base(), 0),
-        steps(ptx::uniform(Range(arguments, rank).steps)),
         lead_steps(arguments.lead_steps),
         signals((rank.sharing_a() | rank.sharing_b()) >> ptx::lane() & 1) {}
 
   // Runs every step, and may leave the last in flight. `meanwhile` is called in each, under its wgmmas.
-  template <class Meanwhile> INLINE void start_tile(Sums& sums, Meanwhile meanwhile) {
+  template <class Meanwhile> INLINE void start_tile(Sums& sums, int steps, Meanwhile meanwhile) {
     if constexpr (GEMM_PROMOTED) {
-      multiply_promoted(sums, meanwhile);
+      multiply_promoted(sums, ptx::uniform(steps), meanwhile);
     } else {
-      multiply_pipelined(sums, meanwhile);
+      multiply_pipelined(sums, ptx::uniform(steps), meanwhile);
     }
   }
 
@@ -41,7 +40,7 @@ class Mainloop {
   Ring<stages> ring;
   const Descriptor<PanelA> a;
   const Descriptor<PanelB> b;
-  const int steps, lead_steps;
+  const int lead_steps;
   const bool signals;        // whether this lane is the one that signals the block whose rank is its number
   ptx::Mbarrier previous{};  // the empty barrier of the stage whose wgmmas are in flight
 
@@ -49,9 +48,11 @@ class Mainloop {
   //
   // Near the end of a tile, each consumer gives way to the one before it. So they finish one after another,
   // and each rounds its sums while another keeps the tensor cores busy.
-  template <class Meanwhile> INLINE void multiply_pipelined(Sums& sums, Meanwhile meanwhile) {
-    const int give_way_at = consumer.index > 0 ? lead_steps : 0;
-    const int pass_turn_at = consumer.index < consumers - 1 && lead_steps > 0;
+  template <class Meanwhile> INLINE void multiply_pipelined(Sums& sums, int steps, Meanwhile meanwhile) {
+    // In a tile no longer than the ring, a consumer could pass its turn twice before the next took it.
+    const int lead = steps > stages ? lead_steps : 0;
+    const int give_way_at = consumer.index > 0 ? lead : 0;
+    const int pass_turn_at = consumer.index < consumers - 1 && lead > 0;
     int left = steps;
 #pragma unroll 1
     do {
@@ -78,12 +79,8 @@ class Mainloop {
   // The tensor cores keep only about 14 bits of an FP8 sum. So each slab is summed afresh, and then added in
   // fp32. While one consumer adds, another keeps the tensor cores busy, so the additions must be all that
   // stands between two rounds of wgmmas: even the wait for the next stage comes before them.
-  template <class Meanwhile> INLINE void multiply_promoted(Sums& sums, Meanwhile meanwhile) {
-#pragma unroll
-    for (Strip& strip : sums) {
-#pragma unroll
-      for (Sum& sum : strip) sum = 0;
-    }
+  template <class Meanwhile> INLINE void multiply_promoted(Sums& sums, int steps, Meanwhile meanwhile) {
+    clear(sums);
     ring.wait_until_full();
 #pragma unroll 1
     for (int left = steps; left > 0; --left) {

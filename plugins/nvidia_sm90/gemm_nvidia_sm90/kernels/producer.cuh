@@ -28,8 +28,12 @@ template <class Panel> class PanelShare {
 
   int bytes = 0;  // of the whole panel, whichever block loads them
 
-  INLINE void prefetch(int k) const {
-    for_each_box(k, [&](BoxOrigin at, int) { ptx::prefetch_box(*map, at); });
+  // The clusters that read these lines take the slabs in turns.
+  INLINE void prefetch(int first_slab, int end_slab, int turn) const {
+#pragma unroll 1
+    for (int slab = first_slab + turn; slab < end_slab; slab += input.readers) {
+      for_each_box(slab * slab_k, [&](BoxOrigin at, int) { ptx::prefetch_box(*map, at); });
+    }
   }
 
   INLINE void load(int k, SharedAddress slab, ptx::Mbarrier full) const {
@@ -67,18 +71,14 @@ template <class Panel> class PanelShare {
 
 class Producer {
  public:
-  INLINE Producer(const Arguments& arguments, Rank rank, u32 index)
-      : Producer(arguments, rank, Tile(arguments, rank, index)) {}
+  INLINE Producer(const Arguments& arguments, Rank rank, u32 job)
+      : Producer(arguments, rank, Tile(arguments, rank, job), Range(arguments, rank, job)) {}
 
-  // Draws the start of the tile into L2, while the kernel ahead of this one is still finishing. If only one
-  // operand is streamed, the other is small and every block needs it: prefetching that would gain nothing.
+  // Draws the start of the tile into L2, while the kernel ahead of this one is still finishing.
   INLINE void prefetch(int steps) const {
-#pragma unroll 1
-    for (int slab = 0; slab < min(steps, range.steps) * slabs; ++slab) {
-      const int k = (range.first * slabs + slab) * slab_k;
-      if constexpr (PanelB::eviction != ptx::Eviction::first) a.prefetch(k);
-      if constexpr (PanelA::eviction != ptx::Eviction::first) b.prefetch(k);
-    }
+    const int first = range.first * slabs, end = first + min(steps, range.steps) * slabs;
+    a.prefetch(first, end, tile.column / (tile_n * cluster_n));
+    b.prefetch(first, end, tile.row / (tile_m * cluster_m));
   }
 
   INLINE void load_tile(Ring<stages>& ring) const {
@@ -99,12 +99,14 @@ class Producer {
   }
 
  private:
+  const Tile tile;
   const Range range;
   const PanelShare<PanelA> a;
   const PanelShare<PanelB> b;
 
-  INLINE Producer(const Arguments& arguments, Rank rank, const Tile& tile)
-      : range(arguments, rank),
+  INLINE Producer(const Arguments& arguments, Rank rank, const Tile& tile, Range range)
+      : tile(tile),
+        range(range),
         a(arguments.a, rank.n, rank.sharing_a(), tile.row, tile.batch),
         b(arguments.b, rank.m, rank.sharing_b(), tile.column, tile.batch) {}
 };

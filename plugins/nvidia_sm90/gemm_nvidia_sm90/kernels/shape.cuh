@@ -1,9 +1,9 @@
 // The kernel's compile-time shape. `geometry.py` works out every size, and passes them in as macros.
 #pragma once
 #include "epilogue.cuh"
+#include "last_wave.cuh"
 #include "ptx/tma.cuh"
 #include "ring.cuh"
-#include "scheduler.cuh"
 
 using Sum = GEMM_SUM;
 
@@ -31,9 +31,9 @@ constexpr int stages = GEMM_STAGES;
 constexpr int cluster_m = GEMM_CLUSTER_M, cluster_n = GEMM_CLUSTER_N, split = GEMM_SPLIT;
 constexpr int cluster_blocks = cluster_m * cluster_n * split;
 
-// Whether a block goes on to further tiles.
-constexpr bool persistent = GEMM_PERSISTENT;
-static_assert(!persistent || split == 1);
+// Whether a block goes on to further jobs, and whether the last of them may be pieces of tiles.
+constexpr bool persistent = GEMM_PERSISTENT, stream_k = GEMM_STREAM_K;
+static_assert(persistent ? split == 1 : !stream_k);
 
 // One operand's part of a slab. A line is a row of A or a column of B.
 template <int line_count, bool is_k_major, int sharer_count, ptx::Eviction eviction_policy, int slab_offset>
@@ -68,6 +68,7 @@ struct Input {
   TensorMap edge_map;  // for a box of only `edge_lines`, if that is not 0
   int lines, edge_lines;
   int batched[2];  // 0 along a batch axis on which the operand is broadcast, and otherwise 1
+  int readers;     // clusters of the first wave that read the same lines
 };
 
 // `launches.py` fills this in.
@@ -76,6 +77,7 @@ struct Arguments {
   TensorMap d, narrow_d;  // for Store::tma: a whole slice, and a narrower one that ends the tile
   EpilogueArguments epilogue;
   Schedule schedule;
+  LastWave last_wave;
   int parts;                 // if above 1, the inner batch axis counts parts of K
   int steps, longer_ranges;  // each range of K has this many steps, and the first few have one more
   int prefetch_steps;
@@ -114,7 +116,7 @@ struct Rank {
   INLINE u16 sharing_b() const { return ((1 << cluster_m) - 1) << Rank{0, n, k}.index(); }
 };
 
-INLINE u32 first_tile() { return blockIdx.x / cluster_blocks; }
+INLINE u32 first_job() { return blockIdx.x / cluster_blocks; }
 
 // One block's tile. It may lie beyond the edge of D, and must still load its shares for its peers.
 struct Tile {
@@ -122,33 +124,39 @@ struct Tile {
   int batch[2] = {};
 
   Tile() = default;
-  INLINE Tile(const Arguments& arguments, Rank rank, u32 index) {
-    const TilePosition at = arguments.schedule.locate(index);
+  INLINE Tile(const Arguments& arguments, Rank rank, u32 job) {
+    const TilePosition at = arguments.schedule.locate(stream_k ? arguments.last_wave.tile(job) : job);
     row = (at.row * cluster_m + rank.m) * tile_m;
     column = (at.column * cluster_n + rank.n) * tile_n;
     batch[0] = at.batch[0], batch[1] = at.batch[1];
   }
 };
 
-// The steps of K that a block multiplies, in each of its tiles.
+// The steps of K that a block multiplies, in one job.
 struct Range {
   int first, steps;
 
-  INLINE Range(const Arguments& arguments, Rank rank) {
+  INLINE Range(const Arguments& arguments, Rank rank, u32 job) {
     const bool in_parts = !persistent && arguments.parts > 1;
-    const int index = (in_parts ? Tile(arguments, rank, first_tile()).batch[0] * split : 0) + rank.k;
+    const int index = (in_parts ? Tile(arguments, rank, job).batch[0] * split : 0) + rank.k;
     first = index * arguments.steps + min(index, arguments.longer_ranges);
     steps = arguments.steps + (index < arguments.longer_ranges);
+    if (const LastWave& wave = arguments.last_wave; stream_k && wave.is_piece(job)) {
+      const int piece = wave.piece(job).number;
+      first = piece * wave.piece_steps;
+      steps = piece == wave.pieces - 1 ? arguments.steps - first : wave.piece_steps;
+    }
   }
 };
 
-// Calls `work` with the index of each of this block's tiles.
-template <class Work> INLINE void for_each_tile(const Arguments& arguments, Work work) {
-  u32 index = first_tile();
+// Calls `work` with the number of each of this block's jobs.
+template <class Work> INLINE void for_each_job(const Arguments& arguments, Work work) {
+  const u32 clusters = gridDim.x / cluster_blocks;
+  u32 job = first_job();
   do {
-    work(index);
-    index += gridDim.x / cluster_blocks;
-  } while (persistent && index < arguments.schedule.tiles);
+    work(job);
+    job = stream_k ? arguments.last_wave.after(job, clusters) : job + clusters;
+  } while (persistent && job < arguments.last_wave.jobs);
 }
 
 // A consumer thread's place, and so the place of its sums: sum 4g + 2h + e of strip s is at row(s) + 8h and
@@ -162,7 +170,36 @@ struct Consumer {
     return first_row(strip) + 16 * warp + lane / 4;
   }
   INLINE int column(int group) const { return group * group_columns + ptx::lane() % 4 * 2; }
+  INLINE void sync() const { ptx::sync_named(own_barrier + index, warpgroup_threads); }
 };
 
 using Strip = Sum[4 * groups];
 using Sums = Strip[strips];
+
+// Partial sums travel in quads: the four that a thread holds for one group of columns.
+constexpr int quads = strips * groups;
+
+template <class Strips> INLINE auto* quad_of(Strips& sums, int quad) { return &sums[quad / groups][quad % groups * 4]; }
+
+template <class Visit> INLINE void for_each_sum(Sums& sums, Visit visit) {
+  for_each_index<0, quads>([&]<int quad>() {
+    Sum* const four = quad_of(sums, quad);
+    visit(four[0]), visit(four[1]), visit(four[2]), visit(four[3]);
+  });
+}
+
+INLINE void clear(Sums& sums) {
+  for_each_sum(sums, [](Sum& sum) { sum = 0; });
+}
+
+INLINE u32 as_bits(float sum) { return __float_as_uint(sum); }
+INLINE u32 as_bits(int sum) { return sum; }
+INLINE uint4 as_bits(const Sum* four) {
+  return {as_bits(four[0]), as_bits(four[1]), as_bits(four[2]), as_bits(four[3])};
+}
+
+INLINE void add_bits(float& sum, u32 bits) { sum += __uint_as_float(bits); }
+INLINE void add_bits(int& sum, u32 bits) { sum += bits; }
+INLINE void add_bits(Sum* four, uint4 bits) {
+  add_bits(four[0], bits.x), add_bits(four[1], bits.y), add_bits(four[2], bits.z), add_bits(four[3], bits.w);
+}

@@ -1,13 +1,11 @@
 // Adding up a tile whose K is split over the blocks of a cluster, always in the order of their ranks.
 //
-// The work is dealt out in quads, the four sums that a thread holds for one group of columns. Each block owns
-// a run of them. Every thread sends each of its quads to the owner's inbox, which takes the place of the ring,
-// and the owner's `arrived` barrier counts the bytes.
+// Each block owns a run of the quads. Every thread sends each of its quads to the owner's inbox, which takes the
+// place of the ring, and the owner's `arrived` barrier counts the bytes.
 #pragma once
 #include "direct_output.cuh"
 
 struct SplitSum {
-  static constexpr int quads = strips * groups;
   static constexpr int run = ceil_div(quads, split);
   static constexpr int quad_bytes = consumer_threads * vector_bytes;  // over all threads
   static constexpr int quad_pitch = quad_bytes + 4 * vector_bytes;    // neighbouring quads on different banks
@@ -35,8 +33,7 @@ struct SplitSum {
       for (int owner = 0; owner < split; ++owner) {
         const int quad = owner * run + turn;
         if (quad >= quads) continue;
-        const Sum* four = &sums[quad / groups][quad % groups * 4];
-        const uint4 bits = {as_bits(four[0]), as_bits(four[1]), as_bits(four[2]), as_bits(four[3])};
+        const uint4 bits = as_bits(quad_of(sums, quad));
         const SharedAddress to = slot(rank.k, turn, threadIdx.x);
         if (owner == rank.k) {
           ptx::store_shared(to, bits);
@@ -61,8 +58,7 @@ struct SplitSum {
       Sum four[4] = {};
 #pragma unroll
       for (int sender = 0; sender < split; ++sender) {
-        const uint4 bits = ptx::load_shared<uint4>(slot(sender, turn, threadIdx.x - ptx::lane() + lane));
-        add(four[0], bits.x), add(four[1], bits.y), add(four[2], bits.z), add(four[3], bits.w);
+        add_bits(four, ptx::load_shared<uint4>(slot(sender, turn, threadIdx.x - ptx::lane() + lane)));
       }
       const int quad = rank.k * run + turn;
       write_quad(arguments, tile, consumer.row(quad / groups, lane), consumer.column(quad % groups), four);
@@ -81,9 +77,4 @@ struct SplitSum {
   INLINE static SharedAddress slot(int sender, int turn, int thread) {
     return shared_base() + (sender * run + turn) * quad_pitch + thread * vector_bytes;
   }
-
-  INLINE static u32 as_bits(float sum) { return __float_as_uint(sum); }
-  INLINE static u32 as_bits(int sum) { return sum; }
-  INLINE static void add(float& sum, u32 bits) { sum += __uint_as_float(bits); }
-  INLINE static void add(int& sum, u32 bits) { sum += bits; }
 };

@@ -35,8 +35,8 @@ class StagedOutput {
  public:
   INLINE StagedOutput(const Arguments& arguments, Consumer consumer) : arguments(arguments), consumer(consumer) {}
 
+  // Nothing may still be held.
   INLINE void take(Sums& sums, const Tile& finished) {
-    flush();
     tile = finished;
     if constexpr (Epilogue::is_plain) scale(sums);
     for_each_index<0, first_held>([&]<int index>() {
@@ -59,6 +59,16 @@ class StagedOutput {
     countdown = arguments.slice_steps;
   }
 
+  INLINE void flush() {
+    for_each_index<first_held, slices>([&]<int index>() {
+      SliceWords& words = held[index - first_held];
+      if (index >= next) write<index>(words);
+#pragma unroll
+      for (u32& word : words) word = 0;  // which tells the compiler that the registers are free
+    });
+    next = slices;
+  }
+
   // Shared memory must outlast the stores that read it.
   INLINE void close() {
     flush();
@@ -78,22 +88,10 @@ class StagedOutput {
   int buffer = 0;
 
   INLINE bool is_issuer() const { return consumer.warp == 0 && ptx::elect(); }
-  INLINE void sync() const { ptx::sync_named(own_barrier + consumer.index, warpgroup_threads); }
-
-  INLINE void flush() {
-    for_each_index<first_held, slices>([&]<int index>() {
-      if (index >= next) write<index>(held[index - first_held]);
-    });
-  }
 
   // The tensor cores wait while a tile is rounded, and at alpha = 1 this branch halves that time.
   INLINE void scale(Sums& sums) const {
-    if (arguments.epilogue.alpha == 1.0f) return;
-#pragma unroll
-    for (Strip& strip : sums) {
-#pragma unroll
-      for (Sum& sum : strip) sum *= arguments.epilogue.alpha;
-    }
+    if (const float alpha = arguments.epilogue.alpha; alpha != 1.0f) for_each_sum(sums, [&](Sum& sum) { sum *= alpha; });
   }
 
   template <int index> INLINE void round(const Sums& sums, SliceWords& words) const {
@@ -126,14 +124,14 @@ class StagedOutput {
     // needs a barrier for each.
     if constexpr (staging_buffers == 1) {
       if (by_tma && is_issuer()) ptx::wait_for_store_reads<0>();
-      sync();
+      consumer.sync();
     }
     stage<Own>(words, staging);
     if constexpr (by_tma) ptx::fence_shared_for_async();
     if constexpr (by_tma && staging_buffers > 1) {
       if (is_issuer()) ptx::wait_for_store_reads<staging_buffers - 2>();
     }
-    sync();
+    consumer.sync();
     if constexpr (!by_tma) {
       copy_out(staging, origin, Own::columns);
     } else if (is_issuer()) {

@@ -46,9 +46,15 @@ INLINE SharedAddress in_block(SharedAddress address, u32 rank) {
 INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
+#if __CUDA_ARCH__ >= 900
 // Waits until the kernel ahead in the stream has ended, and its writes are visible.
 INLINE void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 INLINE void let_next_grid_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+#else
+// On an older card, no kernel starts before the one ahead of it has ended.
+INLINE void wait_for_previous_grid() {}
+INLINE void let_next_grid_start() {}
+#endif
 
 // Each is executed by a whole warpgroup.
 template <int count> INLINE void shrink_registers() {

@@ -1,0 +1,77 @@
+"""The host's side of `last_wave.cuh`: which clusters take which tiles, whole or in pieces of K."""
+
+from __future__ import annotations
+
+import math
+import secrets
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gemm import Spec
+from gemm_nvidia_common import Address, NvidiaDevice, Struct, ceil_div, round_up
+from gemm_nvidia_common.schedule import divisor
+from gemm_nvidia_sm90.geometry import Geometry
+
+#: One consumer adds up all the pieces of its rows, so more would not pay.
+MOST_OWNERS = 6
+
+#: Far from 0, which is a wiped count, and from the small numbers and fill patterns that memory tends to hold.
+_TOKEN = 1 << 62 | secrets.randbits(62)
+_COUNT_BYTES, _SUM_BYTES, _ALIGNMENT = 8, 4, 256
+
+
+@dataclass(frozen=True)
+class Jobs:
+    geometry: Geometry
+    #: How many are launched.
+    clusters: int
+    whole_tiles: int
+    cut_tiles: int = 0
+    #: For each cut tile: the clusters that take a piece of `piece_steps`, and the pieces with any tail.
+    owners: int = 0
+    pieces: int = 0
+    piece_steps: int = 0
+
+    @classmethod
+    def of(cls, spec: Spec, geometry: Geometry, device: NvidiaDevice) -> Jobs:
+        """For the product that the kernel sees."""
+        config, tiles = geometry.config, math.prod((*geometry.grid(spec), *spec.batch))
+        resident = device.resident_clusters(geometry.cluster_blocks, 1) if config.persistent else tiles
+        uncut = cls(geometry, min(tiles, resident), tiles)
+        steps, cut = ceil_div(spec.k, geometry.step_k), tiles % max(resident, 1)
+        if not cut or not 0 < config.stream_k < steps:
+            return uncut
+        owners = min(resident // cut, ceil_div(steps, config.stream_k), MOST_OWNERS)
+        helpers = resident - owners * cut
+        piece_steps = config.stream_k if helpers else max(config.stream_k, ceil_div(steps, owners))
+        pieces = min(owners + 1, ceil_div(steps, piece_steps))
+        owners = min(owners, pieces)
+        clusters = resident if tiles > cut else min(resident, pieces * cut)
+        return cls(geometry, clusters, tiles - cut, cut, owners, pieces, piece_steps)
+
+    @property
+    def _count_bytes(self) -> int:
+        consumers = self.cut_tiles * self.geometry.cluster_blocks * self.geometry.consumers
+        return round_up(consumers * _COUNT_BYTES, _ALIGNMENT)
+
+    @property
+    def scratch_bytes(self) -> int:
+        """Under two tiles of sums for each SM."""
+        config, blocks = self.geometry.config, self.cut_tiles * self.pieces * self.geometry.cluster_blocks
+        return self._count_bytes + blocks * config.tile_m * config.tile_n * _SUM_BYTES
+
+    def argument(self, scratch: Address) -> Struct:
+        """A `LastWave`."""
+        owned = self.owners * self.cut_tiles
+        ends = (self.whole_tiles + count for count in (0, owned, self.pieces * self.cut_tiles))
+        partials = replace(scratch, offset=scratch.offset + self._count_bytes)
+        return Struct.of(
+            *map(np.uint32, (*ends, self.clusters - owned)),
+            divisor(max(1, self.cut_tiles)),
+            np.int32(self.pieces),
+            np.int32(self.piece_steps),
+            np.uint64(_TOKEN),
+            scratch,
+            partials,
+        )

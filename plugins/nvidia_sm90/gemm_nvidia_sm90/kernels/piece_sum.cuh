@@ -1,0 +1,101 @@
+// Adding up a tile whose pieces of K were multiplied by different clusters. Nobody waits: a consumer leaves its
+// sums in scratch memory and counts itself in, and whichever comes last adds them all, in the order of K.
+//
+// Scratch memory starts with any contents, and clearing it would cost a launch. So a count is stored as an offset
+// from a random 64-bit token, anything else reads as zero, and the last consumer wipes it.
+#pragma once
+#include "shape.cuh"
+
+namespace ptx {
+
+INLINE u64 load_acquire(const u64* from) {
+  u64 value;
+  asm volatile("ld.acquire.gpu.global.b64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+  return value;
+}
+
+INLINE u64 compare_and_swap(u64* at, u64 expected, u64 desired) {
+  u64 found;
+  asm volatile("atom.acq_rel.gpu.global.cas.b64 %0, [%1], %2, %3;"
+               : "=l"(found) : "l"(at), "l"(expected), "l"(desired) : "memory");
+  return found;
+}
+
+// A named barrier that also tells whether any of its threads voted true.
+INLINE bool sync_named_any(int barrier, int threads, bool vote) {
+  u32 any;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any) : "r"(barrier), "r"(threads), "r"(u32(vote)) : "memory");
+  return any;
+}
+
+}  // namespace ptx
+
+class PieceSum {
+ public:
+  INLINE PieceSum(const LastWave& wave, Consumer consumer, Rank rank, u32 job)
+      : wave(wave),
+        consumer(consumer),
+        piece(wave.piece(job).number),
+        slot((wave.piece(job).tile * cluster_blocks + rank.index()) * consumers + consumer.index) {}
+
+  // Whether the other pieces have all been left already, which spares this one a trip through memory.
+  INLINE bool is_last() const {
+    return any(is_counter() && arrivals(ptx::load_acquire(count())) == wave.pieces - 1);
+  }
+
+  // True if `sums` now hold the whole tile's, and false if they were left for another piece.
+  INLINE bool finish(Sums& sums, bool is_last) const {
+    // The first two pieces can be added in either order, so they may stay in their registers.
+    const bool stays = piece < 2;
+    if (!is_last || !stays) store(sums);
+    if (!is_last && !arrive()) return false;
+    if (is_counter()) *count() = 0;
+    if (!stays) clear(sums);
+#pragma unroll 1
+    for (int other = 0; other < wave.pieces; ++other) {
+      if (other != piece || !stays) add(sums, other);
+    }
+    return true;
+  }
+
+ private:
+  const LastWave& wave;
+  const Consumer consumer;
+  const int piece, slot;
+
+  INLINE u64* count() const { return wave.counts + slot; }
+  INLINE bool is_counter() const { return consumer.thread() == 0; }
+  INLINE int arrivals(u64 word) const { return word - wave.token < u64(wave.pieces) ? word - wave.token : 0; }
+  INLINE bool any(bool vote) const {
+    return ptx::sync_named_any(own_barrier + consumer.index, warpgroup_threads, vote);
+  }
+
+  INLINE bool arrive() const {
+    u64 found = is_counter() ? *static_cast<volatile u64*>(count()) : 0;
+    consumer.sync();
+    if (is_counter()) {
+      u64 expected;
+      do {
+        expected = found;
+        found = ptx::compare_and_swap(count(), expected, wave.token + arrivals(expected) + 1);
+      } while (found != expected);
+    }
+    return any(is_counter() && arrivals(found) == wave.pieces - 1);
+  }
+
+  // The place of this thread's first quad. Each next one is a warpgroup further on.
+  INLINE uint4* quads_of(int number) const {
+    return wave.partials + (slot * wave.pieces + number) * quads * warpgroup_threads + consumer.thread();
+  }
+
+  INLINE void store(const Sums& sums) const {
+    uint4* const to = quads_of(piece);
+    for_each_index<0, quads>([&]<int quad>() { __stcg(to + quad * warpgroup_threads, as_bits(quad_of(sums, quad))); });
+  }
+
+  INLINE void add(Sums& sums, int number) const {
+    const uint4* const from = quads_of(number);
+    for_each_index<0, quads>([&]<int quad>() { add_bits(quad_of(sums, quad), __ldcg(from + quad * warpgroup_threads)); });
+  }
+};
