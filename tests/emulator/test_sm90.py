@@ -151,7 +151,10 @@ class Mutant:
 
 
 def mutants(variant, k=None):
-    """On as few SMs as will hold a cluster, so that a persistent block takes several tiles."""
+    """On as few SMs as will hold a cluster, so that a persistent block takes several tiles.
+
+    A last wave needs more.
+    """
     kernels, rewrites = {}, []
 
     class Rewriting(EmulatedDevice):
@@ -159,9 +162,8 @@ def mutants(variant, k=None):
             kernels[launch.program.entry] = ptx
             return super().execute(launch, rewrites[-1](ptx), operands)
 
-    device = Rewriting(
-        (9, 0), math.prod(variant.config[field] for field in ("cluster_m", "cluster_n", "split"))
-    )
+    blocks = math.prod(variant.config[field] for field in ("cluster_m", "cluster_n", "split"))
+    device = Rewriting((9, 0), blocks * (3 if variant.config["stream_k"] else 1))
 
     class OnThatDevice(gemm_nvidia_sm90.Sm90):
         def open(self, name):

@@ -94,6 +94,14 @@ def random_jobs(count, seed):
         yield spec, {}
 
 
+def test_scratch_memory_is_at_most_a_padded_copy_of_the_inputs_and_64_mib():
+    backend, device = Sm90(), H100()
+    for spec, _ in random_jobs(60, seed=0):
+        copies = sum((size + 128) * (spec.k + 128) * spec.a.dtype.itemsize for size in (spec.m, spec.n))
+        for config in backend.configs(spec, device, {}):
+            assert backend.build(spec, config, device).scratch_bytes <= copies + (64 << 20)
+
+
 @pytest.mark.parametrize("count", [24, pytest.param(400, marks=pytest.mark.slow)])
 def test_the_choices_for_random_products_and_epilogues_assemble_cleanly(count):
     assert faults(random_jobs(count, seed=count)) == {}

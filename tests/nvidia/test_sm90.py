@@ -56,6 +56,32 @@ def test_a_block_takes_many_tiles_even_when_k_has_fewer_steps_than_it_holds_slic
         assert {"persistent", "held-slices"} <= check(device, rows, 264, k, config=WIDE).variants
 
 
+@pytest.mark.parametrize("piece_steps", [1, 3, 5])
+@pytest.mark.parametrize("share", [0.25, 0.75, 1.25, 1.9])
+def test_a_last_wave_is_right_however_it_is_cut_into_pieces(device, share, piece_steps):
+    config = {
+        "swap": False,
+        "tile_m": 128,
+        "tile_n": 32,
+        "cluster_m": 1,
+        "cluster_n": 1,
+        "stream_k": piece_steps,
+    }
+    plan = check(device, 125, 32 * int(share * device.card.sm_count) - 8, 440, config=config)
+    assert 0 < plan.scratch_bytes < 64 << 20
+
+
+def test_pieces_are_added_in_the_same_order_whichever_comes_last(device, monkeypatch):
+    a, b = normal((64, 1024), "bf16", seed=1), normal((1024, 64), "bf16", seed=2)
+    config = {"swap": False, "tile_m": 64, "tile_n": 64, "cluster_m": 1, "cluster_n": 1, "stream_k": 3}
+    plan = gemm.plan(a, b, out_dtype="fp32", backend="sm90", device=device.name, config=config)
+    results = set()
+    for seed in range(6):
+        monkeypatch.setenv("GEMM_EMULATOR_SEED", str(seed))
+        results.add(plan(a, b).tobytes())
+    assert len(results) == 1
+
+
 @pytest.mark.parametrize(
     ("m", "n", "k"), [(1, 1, 1), (1, 257, 63), (129, 1, 65), (127, 255, 321), (130, 67, 1031), (3, 5, 0)]
 )
@@ -100,6 +126,7 @@ def test_other_types_are_right_in_either_order(device, dtype, precision, layout)
         ("relu", WIDE | {"tile_n": 192, "persistent": True}),
         ("gelu", {"swap": True, "tile_m": 128, "tile_n": 72, "split": 1, "parts": 1}),
         ("gelu_tanh", {"swap": False, "tile_m": 64, "tile_n": 64, "split": 3, "parts": 1}),
+        (None, {"swap": False, "tile_m": 128, "tile_n": 72, "stream_k": 1}),
         ("silu", {"swap": False, "tile_m": 64, "tile_n": 64, "split": 1, "parts": 3}),
     ],
 )

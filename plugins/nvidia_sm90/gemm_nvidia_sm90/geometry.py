@@ -27,6 +27,7 @@ CONSUMERS = {64: 1, 128: 2, 192: 3, 256: 2}
 _BARRIER_BYTES = (2 * MAX_STAGES + 1) * 8
 _QUARTER_REGISTERS = 512  # a lane's registers in each quarter of an SM, over the warps that live there
 _STORE_REGISTERS = {"tma": 0, "vector": 16, "direct": 24}  # for each strip, to address D
+_PLAIN_REGISTERS = 28  # beside the sums, with no epilogue
 _WGMMA_EXTRA_REGISTERS = 26
 _PRODUCER_REGISTERS = {2: 40, 3: 32}  # after setmaxnreg, by the number of consumers
 
@@ -80,7 +81,7 @@ def _working_registers(spec: Spec) -> int:
     terms = [term for term in (spec.bias, spec.scale_a, spec.scale_b) if term]
     for_terms = sum(12 if term.layout.strides[-1] else 2 for term in terms)
     converts = spec.a.dtype is DType.int8 and spec.d.dtype is not DType.int32
-    return 28 + for_terms + 32 * bool(spec.c) + 8 * (bool(spec.activation) + converts)
+    return _PLAIN_REGISTERS + for_terms + 32 * bool(spec.c) + 8 * (bool(spec.activation) + converts)
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,8 @@ class Geometry:
         is_vector = self.config.store == "vector"
         for_store = max(_STORE_REGISTERS[self.traits.stores[0]], _STORE_REGISTERS["vector"] * is_vector)
         addressing = 8 * (bool(held) + self.strips - 1) + self.strips * for_store
-        return self.sum_registers + held + self.traits.working_registers + addressing
+        pieces = 4 * (self.config.stream_k > 0 and self.traits.working_registers > _PLAIN_REGISTERS)
+        return self.sum_registers + held + self.traits.working_registers + addressing + pieces
 
     @property
     def _even_registers(self) -> int:

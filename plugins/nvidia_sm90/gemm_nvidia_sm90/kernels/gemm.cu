@@ -35,7 +35,8 @@ template <class Output> INLINE void consume(const Arguments& arguments, Mainloop
     const bool is_piece = stream_k && arguments.last_wave.is_piece(job), is_last = is_piece && piece_sum.is_last();
     mainloop.finish_tile(sums);
     output.flush();
-    if (!is_piece || piece_sum.finish(sums, is_last)) output.take(sums, tile);
+    const int rows = arguments.epilogue.m - tile.row, columns = arguments.epilogue.n - tile.column;
+    if (!is_piece || piece_sum.finish(sums, is_last, rows, columns)) output.take(sums, tile);
   });
   output.close();
 }

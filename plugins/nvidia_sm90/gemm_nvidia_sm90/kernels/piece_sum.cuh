@@ -44,14 +44,15 @@ class PieceSum {
     return any(is_counter() && arrivals(ptx::load_acquire(count())) == wave.pieces - 1);
   }
 
-  // True if `sums` now hold the whole tile's, and false if they were left for another piece.
-  INLINE bool finish(Sums& sums, bool is_last) const {
+  // True if `sums` now hold the whole tile's, and false if they were left for another piece. D ends `rows` and
+  // `columns` from the tile's corner.
+  INLINE bool finish(Sums& sums, bool is_last, int rows, int columns) const {
     // The first two pieces can be added in either order, so they may stay in their registers.
     const bool stays = piece < 2;
-    if (!is_last || !stays) store(sums);
+    if (!is_last || !stays) store(sums, rows, columns);
     if (!is_last && !arrive()) return false;
     if (is_counter()) *count() = 0;
-    if (!stays) clear(sums);
+    for_each_sum(sums, [&](Sum& sum) { sum = stays ? sum : 0; });
 #pragma unroll 1
     for (int other = 0; other < wave.pieces; ++other) {
       if (other != piece || !stays) add(sums, other);
@@ -89,9 +90,19 @@ class PieceSum {
     return wave.partials + (slot * wave.pieces + number) * quads * warpgroup_threads + consumer.thread();
   }
 
-  INLINE void store(const Sums& sums) const {
+  // Sums beyond the edge of D come of whatever shared memory held, which should stay there.
+  INLINE void store(const Sums& sums, int rows, int columns) const {
     uint4* const to = quads_of(piece);
-    for_each_index<0, quads>([&]<int quad>() { __stcg(to + quad * warpgroup_threads, as_bits(quad_of(sums, quad))); });
+    const int rows_left = rows - consumer.row(0), columns_left = columns - consumer.column(0);
+    for_each_index<0, quads>([&]<int quad>() {
+      Sum four[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int down = quad / groups * mma_rows + i / 2 * 8, right = quad % groups * group_columns + i % 2;
+        four[i] = down < rows_left && right < columns_left ? quad_of(sums, quad)[i] : 0;
+      }
+      __stcg(to + quad * warpgroup_threads, as_bits(four));
+    });
   }
 
   INLINE void add(Sums& sums, int number) const {

@@ -38,7 +38,7 @@ class StagedOutput {
   // Nothing may still be held.
   INLINE void take(Sums& sums, const Tile& finished) {
     tile = finished;
-    if constexpr (Epilogue::is_plain) scale(sums);
+    if constexpr (scales_first) scale(sums);
     for_each_index<0, first_held>([&]<int index>() {
       SliceWords words;
       round<index>(sums, words);
@@ -78,6 +78,7 @@ class StagedOutput {
  private:
   static_assert(!transposed_output || output_bytes == 2, "stmatrix moves 16-bit elements");
   static_assert(staging_offset + consumers * staging_buffers * slice_bytes <= barriers_offset);
+  static constexpr bool scales_first = Epilogue::is_plain && output_bytes == 2;
   static constexpr int first_held = slices - held_slices;
 
   const Arguments& arguments;
@@ -104,7 +105,7 @@ class StagedOutput {
 #pragma unroll
     for (int pair = 0; pair < 2 * Own::group_count; ++pair) {
       const Sum* two = &sums[Own::strip][4 * Own::first_group + 2 * pair];
-      const auto packed = epilogue.apply<!Epilogue::is_plain>(two[0], two[1], pair % 2 * 8, pair / 2 * group_columns);
+      const auto packed = epilogue.apply<!scales_first>(two[0], two[1], pair % 2 * 8, pair / 2 * group_columns);
 #pragma unroll
       for (int word = 0; word < packed.size; ++word) words[pair * packed.size + word] = packed.words[word];
     }
