@@ -10,8 +10,8 @@ from gemm_nvidia_common.launch import Address, MapElement, Struct, TensorMap
 from gemm_nvidia_common.schedule import batch_axes
 
 _RAW_ELEMENTS: dict[int, MapElement] = {1: "uint8", 2: "uint16", 4: "uint32"}
-#: One line of a box. Fetching 256 bytes on a miss is slower.
-_PROMOTION_BYTES = 128
+#: Two lines of a box, which DRAM serves faster than one.
+_PROMOTION_BYTES = 256
 _NO_MAP = Struct((np.uint64(0),) * 16)
 _ORDERS: tuple[Order, Order] = ("r", "c")
 

@@ -69,7 +69,7 @@ class Rates:
     #: A slab in which TMA must zero-fill part of a box.
     fill: float = 0.534
     #: The share of its bytes that an operand costs when neighbouring clusters load it together.
-    merged: float = 0.803
+    merged: float = 0.65
     #: How sharply the slowest resource takes over from the others.
     sharpness: float = 6.88
     #: The share of L2's time that shows even when L2 is not the limit, as it draws on the same power.
@@ -90,7 +90,7 @@ class Rates:
     finish: float = 0.918
     partials: float = 1.6e6
     #: Adding up a tile's pieces: the time to start, and bytes in a µs through one SM.
-    pieces: float = 1.0
+    pieces: float = 3.0
     piece_bytes: float = 80e3
 
 

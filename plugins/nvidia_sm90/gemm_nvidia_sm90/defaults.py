@@ -11,7 +11,7 @@ from gemm import Spec, Unsupported
 from gemm_nvidia_common import NvidiaDevice, ceil_div
 from gemm_nvidia_common.lowering import lower
 from gemm_nvidia_sm90.config import Config
-from gemm_nvidia_sm90.geometry import SLICE_REGISTERS, Geometry, check_shape, traits_of
+from gemm_nvidia_sm90.geometry import SLICE_REGISTERS, SWIZZLE_BYTES, Geometry, check_shape, traits_of
 
 #: The plainest legal configuration.
 DRAFT = Config(
@@ -40,6 +40,10 @@ DRAFT = Config(
 
 #: A band of tiles is about this many rows of A: a square's side, for the tiles that run at once.
 _BAND_LINES = 2048
+#: With no more rows or columns than this, a product streams its other operand from DRAM.
+_STREAMING_LINES = 128
+#: What all its blocks together then draw into L2, ahead of the wait for the kernel before.
+_PREFETCH_BYTES = 8 << 20
 
 
 def geometry_for(spec: Spec, device: NvidiaDevice, fields: Mapping[str, Any]) -> Geometry:
@@ -111,8 +115,19 @@ def _overlap(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, 
     config, half = geometry.config, _with(geometry, blocks_per_sm=2)
     is_thin = config.tile_m == 64 and config.tile_n <= 32 and config.split >= 4 and half.most_stages >= 4
     if is_thin and half.spare_registers >= 0 and half.barriers_offset <= half.shared_budget:
-        return {"blocks_per_sm": 2, "prefetch": 2}
-    return {"prefetch": 1}
+        return {"blocks_per_sm": 2}
+    return {}
+
+
+def _prefetch(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any]:
+    """Where DRAM is the limit, it is kept busy while one kernel ends and the next one starts."""
+    if min(spec.m, spec.n) > _STREAMING_LINES:
+        return {"prefetch": 2}
+    config = geometry.config
+    lines = math.prod(spec.batch) * config.split * config.parts * (spec.m + spec.n)
+    blocks = math.prod((*geometry.grid(spec), *spec.batch)) * geometry.cluster_blocks * config.parts
+    step_bytes = lines * config.slabs * SWIZZLE_BYTES * min(1, device.card.sm_count / blocks)
+    return {"prefetch": max(1, round(_PREFETCH_BYTES / step_bytes))}
 
 
 def _lead(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any]:
@@ -123,14 +138,11 @@ def _lead(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any
 
 
 def _locality(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any]:
-    """The larger operand is streamed if the few tiles that share its lines all run at the same time."""
-    config = geometry.config
-    rows, columns = geometry.grid(spec)
+    """Tiles that share the larger operand's lines run at the same time, if they are few enough."""
+    config, (_, columns) = geometry.config, geometry.grid(spec)
     down = spec.m > spec.n and columns * config.tile_n * config.cluster_n <= _BAND_LINES
-    larger, sharers = ("a", columns) if spec.m > spec.n else ("b", rows)
-    is_streamed = sharers <= 4 and max(spec.m, spec.n) >= 4 * min(spec.m, spec.n)
     lines = config.tile_n * config.cluster_n if down else config.tile_m * config.cluster_m
-    return {"down": down, "band": max(1, _BAND_LINES // lines), "streamed": larger if is_streamed else "none"}
+    return {"down": down, "band": max(1, _BAND_LINES // lines)}
 
 
 _RULES: tuple[Callable[[Geometry, Spec, NvidiaDevice], dict[str, Any]], ...] = (
@@ -139,6 +151,7 @@ _RULES: tuple[Callable[[Geometry, Spec, NvidiaDevice], dict[str, Any]], ...] = (
     _depth,
     _staging,
     _overlap,
+    _prefetch,
     _stages,
     _lead,
     _locality,

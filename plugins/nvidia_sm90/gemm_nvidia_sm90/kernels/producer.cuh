@@ -37,14 +37,11 @@ template <class Panel> class PanelShare {
   }
 
   INLINE void load(int k, SharedAddress slab, ptx::Mbarrier full) const {
-    const u64 policy = ptx::l2_policy<Panel::eviction>();
-    for_each_box(k, [&](BoxOrigin at, int box_offset) {
-      if constexpr (Panel::sharers > 1) {
-        ptx::multicast_box(*map, at, slab + offset + box_offset, full, policy, sharers);
-      } else {
-        ptx::load_box(*map, at, slab + offset + box_offset, full, policy);
-      }
-    });
+    if constexpr (Panel::eviction == ptx::Eviction::normal) {
+      load_boxes(k, slab, full);
+    } else {
+      load_boxes(k, slab, full, ptx::l2_policy<Panel::eviction>());
+    }
   }
 
  private:
@@ -57,6 +54,16 @@ template <class Panel> class PanelShare {
 
   INLINE bool is_short(int first_line) const {
     return Panel::k_major && input.edge_lines > 0 && first_line + input.edge_lines >= input.lines;
+  }
+
+  template <class... Policy> INLINE void load_boxes(int k, SharedAddress slab, ptx::Mbarrier full, Policy... policy) const {
+    for_each_box(k, [&](BoxOrigin at, int box_offset) {
+      if constexpr (Panel::sharers > 1) {
+        ptx::multicast_box(*map, at, slab + offset + box_offset, full, policy..., sharers);
+      } else {
+        ptx::load_box(*map, at, slab + offset + box_offset, full, policy...);
+      }
+    });
   }
 
   template <class Visit> INLINE void for_each_box(int k, Visit visit) const {

@@ -39,13 +39,27 @@ INLINE void prefetch_box(const TensorMap& map, BoxOrigin at) {
 }
 
 // Elements out of bounds arrive as zeros, and count towards the barrier's bytes like any others.
+INLINE void load_box(const TensorMap& map, BoxOrigin at, SharedAddress to, Mbarrier done) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%5], [%0, {%1, %2, %3, %4}], [%6];"
+               ::GEMM_BOX_OPERANDS(map, at), "r"(to), "r"(done.address) : "memory");
+}
+
+// Writes to the same offset, and signals the barrier at the same offset, in each block of the mask.
+INLINE void multicast_box(const TensorMap& map, BoxOrigin at, SharedAddress to, Mbarrier done, u16 blocks) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               ".multicast::cluster [%5], [%0, {%1, %2, %3, %4}], [%6], %7;"
+               ::GEMM_BOX_OPERANDS(map, at), "r"(to), "r"(done.address), "h"(blocks) : "memory");
+}
+
+// The same two with a policy. L2 merges plain requests from different SMs for the same line, but none that carry
+// a policy, even "normal". So these are only for data that one cluster reads.
 INLINE void load_box(const TensorMap& map, BoxOrigin at, SharedAddress to, Mbarrier done, u64 policy) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                " [%5], [%0, {%1, %2, %3, %4}], [%6], %7;"
                ::GEMM_BOX_OPERANDS(map, at), "r"(to), "r"(done.address), "l"(policy) : "memory");
 }
 
-// Writes to the same offset, and signals the barrier at the same offset, in each block of the mask.
 INLINE void multicast_box(const TensorMap& map, BoxOrigin at, SharedAddress to, Mbarrier done, u64 policy,
                           u16 blocks) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
