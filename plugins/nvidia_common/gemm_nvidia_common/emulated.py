@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+import re
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -51,17 +52,31 @@ def open_emulator(capability: tuple[int, int], sm_count: int | None = None) -> E
         return _open(capability, sm_count)
 
 
-def check_emulable(spec: Spec) -> None:
-    """Refuse a product that would take more than a few minutes, and name a size that would not."""
+def emulated_capability(default: tuple[int, int]) -> tuple[int, int]:
+    """The compute capability that GEMM_EMULATOR_ARCH names, such as sm_89, for a backend that serves many."""
+    text = os.environ.get("GEMM_EMULATOR_ARCH", "").strip()
+    if not text:
+        return default
+    if not (match := re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)[af]?", text.lower())):
+        raise InvalidInput(f"GEMM_EMULATOR_ARCH must name an architecture such as sm_89, not {text!r}")
+    return int(match[1]), int(match[2])
+
+
+def check_emulable(spec: Spec, cost: int = 1) -> None:
+    """Refuse a product that would take more than a few minutes, and name a size that would not.
+
+    `cost` is how many times as long the kernel takes to emulate as one that uses wgmma.
+    """
+    most = _MOST_STEPS // cost
     batch, sizes = math.prod(spec.batch), [spec.m, spec.n, spec.k * spec.a.dtype.itemsize]
-    if batch * _steps(*sizes) <= _MOST_STEPS:
+    if batch * _steps(*sizes) <= most:
         return
-    while max(sizes) > max(_TILE) and batch * _steps(*sizes) > _MOST_STEPS:
+    while max(sizes) > max(_TILE) and batch * _steps(*sizes) > most:
         longest = sizes.index(max(sizes))
         sizes[longest] = 1 << (sizes[longest] - 1).bit_length() - 1
     smaller = f"{sizes[0]}x{sizes[1]}x{sizes[2] // spec.a.dtype.itemsize}"
     if batch > 1:
-        smaller += f" in a batch of {min(batch, _MOST_STEPS // _steps(*sizes))}"
+        smaller += f" in a batch of {min(batch, most // _steps(*sizes))}"
     given = f"{spec.m}x{spec.n}x{spec.k}" + f" in a batch of {batch}" * (batch > 1)
     raise Unsupported(f"{given} is too large to emulate in a few minutes; {smaller} would do")
 

@@ -32,6 +32,7 @@ constexpr int vector_bytes = 16;
 
 constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
+constexpr int larger(int a, int b) { return a < b ? b : a; }
 
 // Calls `body` with each index as a template argument. `#pragma unroll` is only a hint, and a register array
 // that is indexed at run time goes to local memory.

@@ -34,6 +34,10 @@ template <int count, bool transposed> INLINE void store_matrices(SharedAddress r
   }
 }
 
+INLINE void store_shared(SharedAddress to, u32 word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
+}
+
 INLINE void store_shared(SharedAddress to, u32 first, u32 second) {
   asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(to), "r"(first), "r"(second) : "memory");
 }
@@ -56,6 +60,10 @@ template <class Value> INLINE Value load_shared(SharedAddress from) {
     asm volatile("ld.shared.b16 %0, [%1];" : "=h"(value) : "r"(from) : "memory");
   } else if constexpr (sizeof(Value) == 4) {
     asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(from) : "memory");
+  } else if constexpr (is_same<Value, double>) {
+    asm volatile("ld.shared.f64 %0, [%1];" : "=d"(value) : "r"(from) : "memory");
+  } else if constexpr (sizeof(Value) == 8) {
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "r"(from) : "memory");
   } else {
     asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w) : "r"(from) : "memory");

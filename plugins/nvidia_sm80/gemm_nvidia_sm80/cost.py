@@ -1,0 +1,74 @@
+"""The cost model: a configuration's time in an SM's cycles, from the sizes and the card's limits alone."""
+
+from __future__ import annotations
+
+import math
+
+from gemm import Spec
+from gemm_nvidia_common import ceil_div
+from gemm_nvidia_sm80.geometry import WARP_THREADS, Geometry
+
+#: Multiply-adds of one SM in a cycle: 16-bit with mma.sync, FP32 and FP64. GeForce cards have the last row.
+_RATES = {(8, 0): (1024, 64, 64), (9, 0): (1280, 128, 128), (10, 0): (1024, 128, 64), (10, 3): (1024, 128, 2)}
+_GEFORCE_RATES = (256, 128, 2)
+
+#: Bytes in a cycle, for one SM: out of its shared memory, out of L2, and its share of DRAM.
+_SHARED, _L2, _DRAM = 128, 40, 13
+#: Cycles: from a copy's issue until it lands, to pass a barrier, and to start a kernel.
+_LATENCY, _BARRIER, _LAUNCH = 1200, 40, 2500
+#: Stores straight from registers take this many times as long as vectors.
+_DIRECT = 2
+#: How sharply the slowest resource takes over from the others.
+_SHARPNESS = 4
+
+
+def estimate(spec: Spec, geometry: Geometry) -> float:
+    config, traits, sm_count = geometry.config, geometry.traits, geometry.card.sm_count
+    batch = math.prod(spec.batch)
+    blocks = ceil_div(spec.m, config.tile_m) * ceil_div(spec.n, config.tile_n) * batch * config.parts
+    blocks_each = ceil_div(blocks, sm_count)
+    rounds = ceil_div(blocks_each, config.blocks_per_sm)
+    steps = ceil_div(spec.k, geometry.step_k * config.parts)
+
+    rows, columns = min(config.tile_m, spec.m), min(config.tile_n, spec.n)
+    loaded = (rows + columns) * config.step_bytes
+    streamed = batch * (spec.m + spec.n) * spec.k * traits.element_bytes
+    resources = (
+        blocks_each * steps * _multiplying(geometry) + rounds * steps * _BARRIER,
+        blocks_each * steps * (_fragment_bytes(geometry) + loaded) / _SHARED,
+        blocks_each * steps * loaded / _L2,
+        rounds * steps * _LATENCY / (config.stages - 1),
+        streamed / (_DRAM * sm_count),
+    )
+    mainloop: float = sum(cycles**_SHARPNESS for cycles in resources) ** (1 / _SHARPNESS)
+
+    # A block's start and end are hidden only while another on its SM is in its mainloop.
+    stored = rows * columns * traits.output_bytes * (1 if config.store == "vector" else _DIRECT)
+    ends = rounds * (_LATENCY + stored / _DRAM)
+    partials = config.parts * spec.m * spec.n * traits.sum_bytes
+    return mainloop + ends + (config.parts > 1) * (_LAUNCH + partials / (_DRAM * sm_count))
+
+
+def _multiplying(geometry: Geometry) -> float:
+    """The cycles of one step's arithmetic."""
+    config, traits = geometry.config, geometry.traits
+    half, single, double = _RATES.get(geometry.card.capability, _GEFORCE_RATES)
+    products = config.tile_m * config.tile_n * geometry.step_k
+    if traits.on_tensor_cores:
+        return products / (double if traits.element_bytes == 8 else half * 2 / traits.element_bytes)
+    # Each load takes the place of an FMA or two.
+    rows, columns = geometry.lane_tile
+    loads = sum(
+        lines / (depth if depth > 1 else 4)
+        for lines, depth in zip((rows, columns), geometry.depths, strict=True)
+    )
+    return products / single * (1 + 2 * loads / (rows * columns))
+
+
+def _fragment_bytes(geometry: Geometry) -> int:
+    """What one step reads from shared memory. In true FP32, two lanes are served by each read."""
+    if geometry.traits.on_tensor_cores:
+        lines = sum(geometry.warp_tile)
+    else:
+        lines = sum(geometry.lane_tile) * WARP_THREADS // 2
+    return geometry.warps * lines * geometry.config.step_bytes

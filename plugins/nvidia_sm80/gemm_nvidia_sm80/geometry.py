@@ -1,0 +1,183 @@
+"""What follows from a configuration: threads, registers and shared memory, and whether it is legal at all."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gemm import DType, Spec, Unsupported
+from gemm_nvidia_common import Card, Lowered, lower, round_up, storable_order, sum_type
+from gemm_nvidia_sm80.config import Config
+
+WARP_THREADS = 32
+MAX_STAGES = 8
+
+_SIDES = (16, 32, 64, 128, 256)
+_SM_REGISTERS = 1 << 16
+_BANK_ROW_BYTES = 128
+
+
+def lowered_for(spec: Spec, parts: int, repack: bool) -> Lowered:
+    """`ldmatrix` transposes only 16-bit elements. FP32 and FP64 are loaded without it, in either order."""
+    return lower(spec, False, parts, repack, (2,) if spec.precision == "tf32" else (2, 4, 8))
+
+
+@dataclass(frozen=True)
+class Traits:
+    """All that a kernel's shape depends on in the product that it sees."""
+
+    #: The input type's name, or "tf32" or "fp8".
+    kind: str
+    element_bytes: int
+    sum_bytes: int
+    output_bytes: int
+    a_k_major: bool
+    b_k_major: bool
+    promoted: bool
+    #: Whether each row of D is whole, aligned vectors.
+    vector_rows: bool
+
+    @classmethod
+    def of(cls, spec: Spec) -> Traits:
+        """For a spec whose A and B are ready for cp.async."""
+        dtype = spec.a.dtype
+        return cls(
+            "fp8" if dtype.is_fp8 else "tf32" if spec.precision == "tf32" else dtype.name,
+            dtype.itemsize,
+            sum_type(spec).itemsize,
+            spec.d.dtype.itemsize,
+            a_k_major=spec.a.layout.is_direct("r", dtype.itemsize),
+            b_k_major=spec.b.layout.is_direct("c", dtype.itemsize),
+            promoted=dtype.is_fp8 and spec.precision != "fast",
+            vector_rows=storable_order(spec.d) == "r",
+        )
+
+    @property
+    def on_tensor_cores(self) -> bool:
+        return self.kind != DType.fp32.name
+
+
+@dataclass(frozen=True)
+class Geometry:
+    traits: Traits
+    config: Config
+    card: Card
+
+    @property
+    def warps(self) -> int:
+        return self.config.warps_m * self.config.warps_n
+
+    @property
+    def warp_tile(self) -> tuple[int, int]:
+        return self.config.tile_m // self.config.warps_m, self.config.tile_n // self.config.warps_n
+
+    @property
+    def step_k(self) -> int:
+        return self.config.step_bytes // self.traits.element_bytes
+
+    @property
+    def lane_tile(self) -> tuple[int, int]:
+        """The sums of one lane, in true FP32."""
+        rows, columns = self.warp_tile
+        return rows // self.config.lanes_m, columns * self.config.lanes_m // WARP_THREADS
+
+    @property
+    def depths(self) -> tuple[int, int]:
+        """In true FP32, the values of k that one load of A, and one of B, brings. Many lines leave room for two."""
+        rows, columns = self.lane_tile
+        return (
+            (4 if rows <= 8 else 2) if self.traits.a_k_major else 1,
+            (4 if columns <= 8 else 2) if self.traits.b_k_major else 1,
+        )
+
+    # Registers
+
+    @property
+    def registers(self) -> int:
+        """What a thread needs, if it is not to spill."""
+        traits, (rows, columns) = self.traits, self.warp_tile
+        words = traits.sum_bytes // 4
+        sums = rows * columns // WARP_THREADS * words * (1 + traits.promoted)
+        if traits.on_tensor_cores:
+            fragments = (rows + columns) // 2 * words
+        else:
+            fragments = sum(
+                lines * (depth + 1) for lines, depth in zip(self.lane_tile, self.depths, strict=True)
+            )
+        return sums + max(fragments, 32) + (31 if sums >= 128 else 48)
+
+    @property
+    def most_blocks(self) -> int:
+        """By registers alone."""
+        if self.registers > 255:
+            return 0
+        return _SM_REGISTERS // (round_up(self.registers, 8) * WARP_THREADS * round_up(self.warps, 4))
+
+    # Shared memory: the ring, whose place the staging buffers take at the end.
+
+    @property
+    def stage_bytes(self) -> int:
+        config, traits = self.config, self.traits
+        panels = ((config.tile_m, traits.a_k_major), (config.tile_n, traits.b_k_major))
+        return sum(
+            round_up(
+                lines * (config.step_bytes + 4 * (k_major and not traits.on_tensor_cores)), _BANK_ROW_BYTES
+            )
+            for lines, k_major in panels
+        )
+
+    @property
+    def shared_bytes(self) -> int:
+        staging = self.warps * 8 * (self.warp_tile[1] + 8) * self.traits.output_bytes
+        return max(self.config.stages * self.stage_bytes, staging * (self.config.store == "vector"))
+
+    @property
+    def most_stages(self) -> int:
+        return min(MAX_STAGES, self.card.shared_budget(self.config.blocks_per_sm) // self.stage_bytes)
+
+    def check(self) -> None:
+        """The one legality check. It raises `Unsupported` with the rule that is broken."""
+        config = self.config
+        self.check_shape()
+        _require(self.most_blocks > 0, f"a thread would need {self.registers} registers")
+        _require(
+            config.blocks_per_sm <= self.most_blocks, f"registers allow {self.most_blocks} blocks on an SM"
+        )
+        _require(
+            2 <= config.stages <= self.most_stages,
+            f"stages is at least 2, and at most {self.most_stages} fit",
+        )
+        _require(
+            self.shared_bytes <= self.card.shared_budget(config.blocks_per_sm),
+            "the staging buffers do not fit in shared memory",
+        )
+        _require(
+            config.store == "direct" or self.traits.vector_rows, "this output can be written by store=direct"
+        )
+        _require(config.band >= 1, "band is at least 1")
+
+    def check_shape(self) -> None:
+        """The rules that must hold before any size can be worked out."""
+        config, traits = self.config, self.traits
+        _require(
+            {config.tile_m, config.tile_n} <= set(_SIDES), "tile_m and tile_n are 16, 32, 64, 128 or 256"
+        )
+        _require(min(config.warps_m, config.warps_n) > 0 and self.warps in (4, 8), "a block has 4 or 8 warps")
+        _require(set(self.warp_tile) <= {16, 32, 64}, "each side of a warp's tile is 16, 32 or 64")
+        _require(config.blocks_per_sm in (1, 2, 3, 4), "blocks_per_sm is 1 to 4")
+        _require(config.parts >= 1, "parts is at least 1")
+        if traits.on_tensor_cores:
+            depths = (128,) if traits.element_bytes == 8 else (64, 128)
+            _require(
+                config.step_bytes in depths,
+                f"step_bytes is {' or '.join(map(str, depths))} for {traits.kind}",
+            )
+            _require(config.lanes_m == 8, "lanes_m is 8 on the tensor cores")
+        else:
+            _require(config.step_bytes in (32, 64, 128), "step_bytes is 32, 64 or 128")
+            _require(config.lanes_m in (4, 8), "lanes_m is 4 or 8")
+            _require(min(self.lane_tile) >= 4, "a lane needs at least 4 rows and 4 columns")
+
+
+def _require(holds: bool, rule: str) -> None:
+    if not holds:
+        raise Unsupported(f"sm80 cannot use this config: {rule}")

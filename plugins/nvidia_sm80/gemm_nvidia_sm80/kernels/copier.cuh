@@ -1,0 +1,126 @@
+// Filling the ring with cp.async, 16 bytes at a time.
+#pragma once
+#include "shape.cuh"
+
+namespace ptx {
+
+// Past L1, since no other block of the SM is likely to want the same bytes.
+INLINE void copy_async(SharedAddress to, const u8* from) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// Reads only `bytes`, and fills the rest with zeros.
+INLINE void copy_async(SharedAddress to, const u8* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until all but this thread's newest `pending` groups have landed.
+template <int pending> INLINE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
+}
+
+}  // namespace ptx
+
+// One thread's share of one panel. The threads cover a patch of it at once, and each copy moves on by a patch.
+//
+// Only the last step is checked against K. In the others a vector is copied whole or not at all: what it holds
+// beyond the last line only reaches sums beyond D, and lies inside the array, since another row follows.
+template <class Panel> class PanelCopier {
+  static constexpr int row_vectors = Panel::row_bytes / vector_bytes;
+  static constexpr int patch_vectors = smaller(row_vectors, larger(8, threads / Panel::rows));
+  static constexpr int patch_rows = smaller(Panel::rows, threads / patch_vectors);
+  static constexpr int patches_across = row_vectors / patch_vectors;
+  static_assert(patch_rows % 8 == 0 || !on_tensor_cores);
+
+ public:
+  static constexpr int copies = Panel::rows / patch_rows * patches_across;
+
+  INLINE PanelCopier(const Input& input, int first_line, int lines, const int (&batch)[2], Range range)
+      : pitch(input.pitch_bytes), place(Panel::at(own_row(), own_element() * element_bytes)) {
+    const int line = first_line + (Panel::k_major ? own_row() : own_element());
+    const int k = range.first * step_k + own_k();
+    from = input.data + batch[0] * input.batch_bytes[0] + batch[1] * input.batch_bytes[1] +
+           (Panel::k_major ? line : k) * pitch + i64(Panel::k_major ? k : line) * element_bytes;
+    lines_left = has_share() ? lines - line : 0;
+  }
+
+  // The step that is `ahead` of the first, of which `depth` elements lie inside K.
+  INLINE void copy_ragged(SharedAddress stage, int ahead, int depth) const {
+    if (!has_share()) return;
+    const int k_left = depth - own_k();
+    const int rows_left = Panel::k_major ? lines_left : k_left, length = Panel::k_major ? k_left : lines_left;
+#pragma unroll
+    for (int copy = 0; copy < copies; ++copy) {
+      const int elements = down(copy) < rows_left ? length - right(copy) / element_bytes : 0;
+      ptx::copy_async(to(stage, copy), source(copy) + ahead * step_bytes(),
+                      min(max(elements, 0), vector_bytes / element_bytes) * element_bytes);
+    }
+  }
+
+  INLINE void copy_whole(SharedAddress stage, int copy) const {
+    const int line = Panel::k_major ? down(copy) : right(copy) / element_bytes;
+    if (line < lines_left) ptx::copy_async(to(stage, copy), source(copy));
+  }
+
+  INLINE void advance() { from += step_bytes(); }
+  INLINE void stop() { lines_left = 0; }
+
+ private:
+  const i64 pitch;
+  const u32 place;
+  const u8* from;
+  int lines_left;
+
+  INLINE static int own_row() { return threadIdx.x / patch_vectors; }
+  INLINE static int own_element() { return threadIdx.x % patch_vectors * (vector_bytes / element_bytes); }
+  INLINE static int own_k() { return Panel::k_major ? own_element() : own_row(); }
+  INLINE static bool has_share() { return patch_rows * patch_vectors == threads || own_row() < patch_rows; }
+  static constexpr int down(int copy) { return copy / patches_across * patch_rows; }
+  static constexpr int right(int copy) { return copy % patches_across * patch_vectors * vector_bytes; }
+
+  INLINE i64 step_bytes() const { return Panel::k_major ? Panel::row_bytes : step_k * pitch; }
+  INLINE const u8* source(int copy) const { return from + down(copy) * pitch + right(copy); }
+  INLINE SharedAddress to(SharedAddress stage, int copy) const {
+    return Panel::moved(stage + place, down(copy), right(copy));
+  }
+};
+
+class Copier {
+ public:
+  INLINE Copier(const Arguments& arguments, const Tile& tile, Range range)
+      : a(arguments.a, tile.row, arguments.epilogue.m, tile.batch, range),
+        b(arguments.b, tile.column, arguments.epilogue.n, tile.batch, range),
+        steps_left(range.steps),
+        last_depth(arguments.k - (range.first + range.steps - 1) * step_k) {}
+
+  INLINE void copy_last_step(SharedAddress stage) {
+    a.copy_ragged(stage, steps_left - 1, last_depth);
+    b.copy_ragged(stage, steps_left - 1, last_depth);
+    count_step();
+  }
+
+  // Issues one of `shares` equal runs of the next step's copies. Once K has run out, it copies nothing.
+  template <int share, int shares> INLINE void copy_share(SharedAddress stage) {
+    constexpr int of_a = PanelCopier<PanelA>::copies, copies = of_a + PanelCopier<PanelB>::copies;
+    for_each_index<ceil_div(share * copies, shares), ceil_div((share + 1) * copies, shares)>([&]<int copy>() {
+      if constexpr (copy < of_a) {
+        a.copy_whole(stage, copy);
+      } else {
+        b.copy_whole(stage, copy - of_a);
+      }
+    });
+    if constexpr (share == shares - 1) a.advance(), b.advance(), count_step();
+  }
+
+ private:
+  PanelCopier<PanelA> a;
+  PanelCopier<PanelB> b;
+  int steps_left;
+  const int last_depth;
+
+  INLINE void count_step() {
+    if (--steps_left == 0) a.stop(), b.stop();
+  }
+};

@@ -1,0 +1,42 @@
+// mma.sync, and the loads that feed it. Whatever the type, a lane holds a 16×8 block of sums as 4 values, a 16-line
+// block of A as 4 words, and an 8-line block of B as 2. The blocks are 8 words deep.
+#pragma once
+#include "shape.cuh"
+
+using Word = Either<element_bytes == 8, double, u32>;
+
+namespace ptx {
+
+// Four 8×8 matrices of 16-bit elements. Lanes 8i to 8i+7 give the addresses of matrix i's rows.
+template <bool transposed> INLINE void load_matrices(u32 (&words)[4], SharedAddress row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4%5.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row), "C"(MatrixSuffix<transposed>::text) : "memory");
+}
+
+// The tensor cores would otherwise truncate.
+INLINE void round_to_tf32(u32& word) { asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word))); }
+
+#define GEMM_MMA(shape_and_types, sum, word)                                                              \
+  asm volatile("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : sum(d[0]), sum(d[1]), sum(d[2]), sum(d[3])                                               \
+               : word(a[0]), word(a[1]), word(a[2]), word(a[3]), word(b[0]), word(b[1]))
+
+INLINE void mma(float (&d)[4], const u32* a, const u32* b) { GEMM_MMA(GEMM_MMA_TEXT, "+f", "r"); }
+INLINE void mma(int (&d)[4], const u32* a, const u32* b) { GEMM_MMA(GEMM_MMA_TEXT, "+r", "r"); }
+
+INLINE void mma(double (&d)[4], const double* a, const double* b) {
+#if __CUDA_ARCH__ >= 900
+  GEMM_MMA(GEMM_MMA_TEXT, "+d", "d");
+#else
+#pragma unroll
+  for (int word = 0; word < 4; ++word) {
+    asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                 : "+d"(d[word % 2 * 2]), "+d"(d[word % 2 * 2 + 1]) : "d"(a[word]), "d"(b[word / 2]));
+  }
+#endif
+}
+
+#undef GEMM_MMA
+
+}  // namespace ptx

@@ -1,0 +1,91 @@
+// The kernel's compile-time shape. `geometry.py` works out every size, and passes them in as macros.
+#pragma once
+#include "epilogue.cuh"
+#include "ptx/shared.cuh"
+#include "scheduler.cuh"
+
+using Sum = GEMM_SUM;
+
+constexpr bool on_tensor_cores = GEMM_TENSOR_CORES;
+constexpr int tile_m = GEMM_TILE_M, tile_n = GEMM_TILE_N;
+constexpr int warps_m = GEMM_WARPS_M, warps_n = GEMM_WARPS_N;
+constexpr int warp_m = tile_m / warps_m, warp_n = tile_n / warps_n;
+constexpr int threads = warps_m * warps_n * warp_threads;
+constexpr int element_bytes = GEMM_ELEMENT_BYTES;
+constexpr int step_k = GEMM_STEP_K;
+constexpr int stages = GEMM_STAGES;
+constexpr int bank_row_bytes = 128;  // once across the banks of shared memory
+
+// One operand's part of a stage, in the operand's own order. A line is a row of A or a column of B. A row of the
+// panel is contiguous in memory: one line if it is K-major, and otherwise one k.
+//
+// The rows that a warp reads together must lie on different banks. The tensor cores read neighbouring rows, which
+// are swizzled. An FMA warp reads every fourth row of a K-major panel, and padding keeps its offsets constant.
+template <int line_count, bool is_k_major, int stage_offset> struct Panel {
+  static constexpr int lines = line_count;
+  static constexpr bool k_major = is_k_major;
+  static constexpr int rows = k_major ? lines : step_k;
+  static constexpr int row_bytes = (k_major ? step_k : lines) * element_bytes;
+  static constexpr int padding = !on_tensor_cores && k_major ? vector_bytes : 0;  // after every fourth row
+  static constexpr int bytes = ceil_div(rows * row_bytes + rows / 4 * padding, bank_row_bytes) * bank_row_bytes;
+
+  static constexpr int swizzle_unit = element_bytes == 8 ? 2 * vector_bytes : vector_bytes;
+  static constexpr int swizzle_span = on_tensor_cores ? smaller(row_bytes, bank_row_bytes) : 1;
+
+  static constexpr u32 at(u32 row, u32 byte) {
+    const u32 key = row / (bank_row_bytes / swizzle_span) * swizzle_unit % swizzle_span;
+    return stage_offset + row * row_bytes + row / 4 * padding + (byte ^ key);
+  }
+
+  // The place that is `down` rows and `right` bytes from another. Under a swizzle `down` is a multiple of its
+  // period, and `right` shares no bit with the other's byte.
+  static constexpr u32 moved(u32 place, int down, int right) {
+    return (place ^ right % swizzle_span) + down * row_bytes + down / 4 * padding + right / swizzle_span * swizzle_span;
+  }
+};
+using PanelA = Panel<tile_m, GEMM_A_K_MAJOR, 0>;
+using PanelB = Panel<tile_n, GEMM_B_K_MAJOR, PanelA::bytes>;
+constexpr int stage_bytes = PanelA::bytes + PanelB::bytes;
+static_assert(stage_bytes == GEMM_STAGE_BYTES);
+
+// A or B. Each of its rows starts on 16 bytes.
+struct Input {
+  const u8* data;
+  i64 batch_bytes[2], pitch_bytes;
+};
+
+// `launches.py` fills this in.
+struct Arguments {
+  Input a, b;
+  EpilogueArguments epilogue;
+  Schedule schedule;
+  int k;
+  int parts;                 // if above 1, the inner batch axis counts parts of K
+  int steps, longer_ranges;  // each part has this many steps, and the first few have one more
+};
+
+struct Tile {
+  int row, column;
+  int batch[2];
+
+  INLINE explicit Tile(const Arguments& arguments) {
+    const TilePosition at = arguments.schedule.locate(blockIdx.x);
+    row = at.row * tile_m, column = at.column * tile_n;
+    batch[0] = at.batch[0], batch[1] = at.batch[1];
+  }
+};
+
+// The steps of K that a block multiplies.
+struct Range {
+  int first, steps;
+
+  INLINE Range(const Arguments& arguments, const Tile& tile) {
+    const int part = arguments.parts > 1 ? tile.batch[0] : 0;
+    first = part * arguments.steps + min(part, arguments.longer_ranges);
+    steps = arguments.steps + (part < arguments.longer_ranges);
+  }
+};
+
+// The corner of a warp's own part of the tile.
+INLINE int warp_row() { return threadIdx.x / warp_threads % warps_m * warp_m; }
+INLINE int warp_column() { return threadIdx.x / warp_threads / warps_m * warp_n; }

@@ -1,0 +1,90 @@
+// A warp's tile on the tensor cores: fp16, bf16, FP8, int8, TF32 and FP64.
+#pragma once
+#include "mma.cuh"
+
+constexpr int slice_k = 8 * sizeof(Word) / element_bytes;
+
+// A warp's lines of one operand, for two slices of K: the one being multiplied, and the next.
+//
+// Sixteen lines of a slice are four quarters, each 8 lines by half the slice, and a lane holds a word of each. A's
+// words go down the lines first. B's go along K first, which makes them two blocks of 8 lines.
+template <class Panel, int lines, bool lines_first> class MmaFragments {
+ public:
+  Word words[2][lines / 16][4];
+
+  INLINE explicit MmaFragments(int first_line) {
+    const u32 lane = ptx::lane();
+    if constexpr (element_bytes == 8) {
+      const u32 line = first_line + lane / 4, k = lane % 4;
+      place = Panel::k_major ? Panel::at(line, k * element_bytes) : Panel::at(k, line * element_bytes);
+    } else {
+      const u32 line = first_line + quarter_line(lane / 8), k = quarter_k(lane / 8);
+      place = Panel::k_major ? Panel::at(line + lane % 8, k * element_bytes)
+                             : Panel::at(k + lane % 8, line * element_bytes);
+    }
+  }
+
+  template <int slice> INLINE void load(SharedAddress stage) {
+    for_each_index<0, lines / 16>([&]<int block>() { load_block(words[slice % 2][block], stage, 16 * block, slice * slice_k); });
+  }
+
+ private:
+  static_assert(Panel::k_major || element_bytes == 2 || element_bytes == 8, "ldmatrix transposes 16-bit elements");
+  u32 place;
+
+  static constexpr u32 quarter_line(u32 quarter) { return (lines_first ? quarter % 2 : quarter / 2) * 8; }
+  static constexpr u32 quarter_k(u32 quarter) { return (lines_first ? quarter / 2 : quarter % 2) * (slice_k / 2); }
+
+  INLINE SharedAddress at(SharedAddress stage, int line, int k) const {
+    return Panel::k_major ? Panel::moved(stage + place, line, k * element_bytes)
+                          : Panel::moved(stage + place, k, line * element_bytes);
+  }
+
+  INLINE void load_block(u32 (&four)[4], SharedAddress stage, int line, int k) const {
+    ptx::load_matrices<!Panel::k_major>(four, at(stage, line, k));
+    if constexpr (element_bytes == 4) for_each_index<0, 4>([&]<int i>() { ptx::round_to_tf32(four[i]); });
+  }
+
+  INLINE void load_block(double (&four)[4], SharedAddress stage, int line, int k) const {
+    for_each_index<0, 4>([&]<int i>() {
+      four[i] = ptx::load_shared<double>(at(stage, line + quarter_line(i), k + quarter_k(i)));
+    });
+  }
+};
+
+class Core {
+  static constexpr int blocks_m = warp_m / 16, blocks_n = warp_n / 8;
+
+ public:
+  static constexpr int slices = step_k / slice_k;
+  static_assert(slices % 2 == 0);
+
+  // Where the sums lie, as `output.cuh` asks.
+  static constexpr int lane_rows = 8, lane_row_spacing = 1;
+  static constexpr int row_of(int row) { return 8 * row; }
+  static constexpr int column_of(int pair) { return 8 * pair; }
+  static constexpr int rows = 2 * blocks_m, pairs = blocks_n;
+  INLINE static int lane_row() { return ptx::lane() / 4; }
+  INLINE static int lane_column() { return ptx::lane() % 4 * 2; }
+  template <int row, int pair> INLINE const Sum* two() const { return &sums[row / 2][pair][row % 2 * 2]; }
+
+  template <int slice> INLINE void load(SharedAddress stage) { a.load<slice>(stage), b.load<slice>(stage); }
+
+  // Back and forth, so that each instruction shares an operand with the one before.
+  template <int slice> INLINE void multiply() {
+    for_each_index<0, blocks_m * blocks_n>([&]<int index>() {
+      constexpr int n = index / blocks_m, m = n % 2 ? blocks_m - 1 - index % blocks_m : index % blocks_m;
+      Sum(&into)[4] = GEMM_PROMOTED ? partial[m][n] : sums[m][n];
+      if constexpr (GEMM_PROMOTED && slice == 0) into[0] = into[1] = into[2] = into[3] = 0;
+      ptx::mma(into, a.words[slice % 2][m], &b.words[slice % 2][n / 2][n % 2 * 2]);
+      if constexpr (GEMM_PROMOTED && slice == slices - 1) for_each_index<0, 4>([&]<int i>() { sums[m][n][i] += into[i]; });
+    });
+  }
+
+ private:
+  MmaFragments<PanelA, warp_m, true> a{warp_row()};
+  MmaFragments<PanelB, warp_n, false> b{warp_column()};
+  Sum sums[blocks_m][blocks_n][4] = {};
+  // The tensor cores keep only about 14 bits of an FP8 sum. So each step is summed afresh, and then added in fp32.
+  Sum partial[blocks_m][blocks_n][4];
+};

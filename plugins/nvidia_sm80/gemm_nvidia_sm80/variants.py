@@ -1,0 +1,114 @@
+"""The distinct paths through the sm80 kernel, each with a recipe that takes it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gemm import DType, Spec
+from gemm.contract import Variant
+from gemm_nvidia_common import Lowered
+from gemm_nvidia_sm80.geometry import Geometry
+
+#: It fits the smallest card.
+_BASE: dict[str, Any] = {
+    "tile_m": 64,
+    "tile_n": 64,
+    "warps_m": 2,
+    "warps_n": 2,
+    "step_bytes": 128,
+    "stages": 3,
+    "parts": 1,
+    "store": "vector",
+}
+
+
+def _variants(names: str, dtype: DType, *, recipe: Any = None, **fields: Any) -> list[Variant]:
+    """Several variants may share one recipe, which spares the conformance suite a compilation."""
+    config = _BASE | fields
+    step_k = config["parts"] * config["step_bytes"] // dtype.itemsize
+    edges = {
+        "m_edges": (config["tile_m"],),
+        "n_edges": (config["tile_n"],),
+        "k_edges": (step_k, step_k * config["stages"]),
+    }
+    return [Variant(name, dtype, config=config, **edges, **(recipe or {})) for name in names.split()]
+
+
+VARIANTS = (
+    *_variants(
+        "mma-bf16 mma-a-k-major mma-b-k-major mma-shallow-stages mma-store-vector",
+        DType.bf16,
+        tile_m=128,
+        tile_n=256,
+        warps_n=4,
+        step_bytes=64,
+    ),
+    *_variants("mma-fp16 mma-a-mn-major mma-b-mn-major", DType.fp16, recipe={"layout": "cr"}, tile_m=128),
+    *_variants(
+        "narrow-tile split-in-parts",
+        DType.bf16,
+        recipe={"layout": "cc"},
+        tile_m=16,
+        warps_m=1,
+        warps_n=4,
+        parts=3,
+        store="direct",
+    ),
+    *_variants(
+        "repack-shifted mma-store-direct two-stages",
+        DType.fp16,
+        recipe={"aligned": False},
+        stages=2,
+        store="direct",
+    ),
+    *_variants("mma-tf32", DType.fp32, recipe={"precision": "tf32"}),
+    *_variants("mma-int8 repack-gathered", DType.int8, recipe={"layout": "rr"}),
+    *_variants("mma-fp8", DType.e4m3),
+    *_variants("mma-fp8-fast", DType.e5m2, recipe={"precision": "fast"}),
+    *_variants(
+        "mma-fp64 fp64-a-k-major fp64-b-mn-major fp64-store-vector", DType.fp64, recipe={"layout": "rr"}
+    ),
+    *_variants(
+        "fp64-a-mn-major fp64-b-k-major fp64-store-direct",
+        DType.fp64,
+        recipe={"layout": "cc"},
+        store="direct",
+    ),
+    *_variants(
+        "fma-fp32 fma-a-k-major fma-b-mn-major fma-store-vector",
+        DType.fp32,
+        recipe={"layout": "rr"},
+        tile_m=128,
+        step_bytes=32,
+    ),
+    *_variants(
+        "fma-a-mn-major fma-b-k-major fma-store-direct fma-wide-lanes",
+        DType.fp32,
+        recipe={"layout": "cc"},
+        step_bytes=32,
+        lanes_m=4,
+        store="direct",
+    ),
+    *_variants("fma-short-loads", DType.fp32, tile_n=128, step_bytes=32, lanes_m=8),
+)
+
+
+def variants_of(spec: Spec, lowered: Lowered, geometry: Geometry) -> frozenset[str]:
+    if spec.k == 0:  # only the second launch of a product in parts runs
+        return frozenset({"split-in-parts"})
+    config, traits = geometry.config, geometry.traits
+    core = "fp64" if traits.element_bytes == 8 else "mma" if traits.on_tensor_cores else "fma"
+    taken = {
+        "fma-fp32" if core == "fma" else f"mma-{traits.kind}" + "-fast" * (spec.precision == "fast"): True,
+        f"{core}-a-{'k' if traits.a_k_major else 'mn'}-major": True,
+        f"{core}-b-{'k' if traits.b_k_major else 'mn'}-major": True,
+        f"{core}-store-{config.store}": True,
+        "mma-shallow-stages": core == "mma" and config.step_bytes == 64,
+        "fma-wide-lanes": config.lanes_m == 4,
+        "fma-short-loads": core == "fma" and 2 in geometry.depths,
+        "narrow-tile": min(config.tile_m, config.tile_n) == 16,
+        "two-stages": config.stages == 2,
+        "split-in-parts": config.parts > 1,
+    }
+    repacks = {f"repack-{method}" for method in lowered.repacking.methods}
+    return frozenset(repacks | {name for name, is_taken in taken.items() if is_taken})
