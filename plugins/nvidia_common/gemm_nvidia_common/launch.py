@@ -100,6 +100,10 @@ class Card:
         share = self.shared_bytes_per_sm // blocks_per_sm - self.reserved_shared_bytes
         return min(share, self.shared_bytes_per_block)
 
+    def excluding_shared_bytes(self, blocks_per_sm: int) -> int:
+        """The least that a block can ask for, if no more than so many are to fit on one SM."""
+        return self.shared_budget(blocks_per_sm + 1) + 1
+
 
 class NvidiaDevice(Device, Protocol):
     """A device that executes launches: a CUDA GPU, or the emulator."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -23,6 +22,7 @@ _TILES = (
     (128, 128, 2, 4),
     (128, 64, 2, 2),
     (64, 128, 2, 2),
+    (64, 128, 2, 4),
     (64, 256, 1, 4),
     (256, 64, 4, 1),
     (64, 64, 2, 2),
@@ -35,6 +35,7 @@ _TILES = (
     (16, 64, 1, 4),
     (64, 16, 4, 1),
 )
+_TENSOR_STAGES, _FMA_STAGES = 6, 3
 #: A part of K is at least this many steps.
 _PART_STEPS = 4
 #: A band of tiles is about this many rows of A.
@@ -44,7 +45,7 @@ _BAND_LINES = 1024
 def configs(spec: Spec, card: Card, fixed: Mapping[str, Any], count: int = 24) -> list[Config]:
     times: dict[Config, float] = {}
     refusal = None
-    for tile, step_bytes in itertools.product(_nearest_tiles(fixed), (128, 64)):
+    for tile, step_bytes in itertools.product(_nearest_tiles(fixed), (128, 64, 32)):
         fields = {**tile, "step_bytes": step_bytes, **fixed}
         try:
             for geometry in _with_parts(spec, card, fields):
@@ -68,16 +69,16 @@ def geometry_for(spec: Spec, card: Card, fields: Mapping[str, Any]) -> Geometry:
         return replace(geometry, config=replace(geometry.config, **free))
 
     if not traits.on_tensor_cores and min(draft.warps_m, draft.warps_n) > 0:
-        # Eight lanes go along the longer side, or else along a K-major one, whose lines take more registers.
         rows, columns = geometry.warp_tile
-        geometry = choose(lanes_m=8 if (rows, traits.a_k_major) >= (columns, traits.b_k_major) else 4)
+        geometry = choose(lanes_m=4 if rows < columns or rows == columns == 64 else 8)
     geometry.check_shape()
     least_ring = fields.get("stages", 3) * geometry.stage_bytes
-    fitting = [n for n in (4, 3, 2) if n <= geometry.most_blocks and least_ring <= card.shared_budget(n)]
+    most = min(geometry.most_blocks, ceil_div(geometry.blocks(spec), card.sm_count))
+    fitting = [n for n in (4, 3, 2) if n <= most and least_ring <= card.shared_budget(n)]
     geometry = choose(blocks_per_sm=max(fitting, default=1))
     down = spec.m > spec.n and spec.n <= _BAND_LINES
     geometry = choose(
-        stages=max(2, min(geometry.most_stages, 6 if traits.on_tensor_cores else 3)),
+        stages=max(2, min(geometry.most_stages, _TENSOR_STAGES if traits.on_tensor_cores else _FMA_STAGES)),
         store="vector" if traits.vector_rows else "direct",
         down=down,
         band=_BAND_LINES // (draft.tile_n if down else draft.tile_m),
@@ -101,9 +102,7 @@ def _with_parts(spec: Spec, card: Card, fields: Mapping[str, Any]) -> Iterator[G
     yield (whole := geometry_for(spec, card, fields))
     if "parts" in fields or spec.batch:
         return
-    config = whole.config
-    tiles = math.prod((ceil_div(spec.m, config.tile_m), ceil_div(spec.n, config.tile_n)))
     most = min(spec.k // (_PART_STEPS * whole.step_k), MAX_PARTIAL_BYTES // (2 * partial_bytes(spec, 1)))
-    for parts in {min(most, card.sm_count * blocks // tiles) for blocks in (1, config.blocks_per_sm)}:
+    for parts in {min(most, card.sm_count * blocks // whole.blocks(spec)) for blocks in (1, 2, 4)}:
         if parts > 1:
             yield geometry_for(spec, card, {**fields, "parts": parts})

@@ -15,9 +15,11 @@ _GEFORCE_RATES = (256, 128, 2)
 #: Bytes in a cycle, for one SM: out of its shared memory, out of L2, and its share of DRAM.
 _SHARED, _L2, _DRAM = 128, 40, 13
 #: Cycles: from a copy's issue until it lands, to pass a barrier, and to start a kernel.
-_LATENCY, _BARRIER, _LAUNCH = 1200, 40, 2500
+_LATENCY, _BARRIER, _LAUNCH = 1000, 30, 2500
 #: Stores straight from registers take this many times as long as vectors.
 _DIRECT = 2
+#: A longer loop than this falls out of the instruction cache.
+_CACHED_FMAS = 1024
 #: How sharply the slowest resource takes over from the others.
 _SHARPNESS = 4
 
@@ -25,8 +27,7 @@ _SHARPNESS = 4
 def estimate(spec: Spec, geometry: Geometry) -> float:
     config, traits, sm_count = geometry.config, geometry.traits, geometry.card.sm_count
     batch = math.prod(spec.batch)
-    blocks = ceil_div(spec.m, config.tile_m) * ceil_div(spec.n, config.tile_n) * batch * config.parts
-    blocks_each = ceil_div(blocks, sm_count)
+    blocks_each = ceil_div(geometry.blocks(spec), sm_count)
     rounds = ceil_div(blocks_each, config.blocks_per_sm)
     steps = ceil_div(spec.k, geometry.step_k * config.parts)
 
@@ -37,7 +38,7 @@ def estimate(spec: Spec, geometry: Geometry) -> float:
         blocks_each * steps * _multiplying(geometry) + rounds * steps * _BARRIER,
         blocks_each * steps * (_fragment_bytes(geometry) + loaded) / _SHARED,
         blocks_each * steps * loaded / _L2,
-        rounds * steps * _LATENCY / (config.stages - 1),
+        rounds * steps * _LATENCY / max(config.stages - 2, 0.7),
         streamed / (_DRAM * sm_count),
     )
     mainloop: float = sum(cycles**_SHARPNESS for cycles in resources) ** (1 / _SHARPNESS)
@@ -56,13 +57,16 @@ def _multiplying(geometry: Geometry) -> float:
     products = config.tile_m * config.tile_n * geometry.step_k
     if traits.on_tensor_cores:
         return products / (double if traits.element_bytes == 8 else half * 2 / traits.element_bytes)
-    # Each load takes the place of an FMA or two.
+    # Each other instruction takes the place of an FMA or more.
     rows, columns = geometry.lane_tile
-    loads = sum(
-        lines / (depth if depth > 1 else 4)
-        for lines, depth in zip((rows, columns), geometry.depths, strict=True)
+    fmas = rows * columns * geometry.step_k
+    copied = (config.tile_m / (1 if traits.a_k_major else 4)) + (
+        config.tile_n / (1 if traits.b_k_major else 4)
     )
-    return products / single * (1 + 2 * loads / (rows * columns))
+    others = geometry.step_k * ((rows + columns) / 4 + 3 * copied / (geometry.warps * WARP_THREADS)) + 16
+    misses = 0.05 * max(0, math.log2(fmas / _CACHED_FMAS))
+    stalls = 0.1 * (geometry.warps * config.blocks_per_sm < 8)
+    return products / single * (1 + others / fmas + misses + stalls)
 
 
 def _fragment_bytes(geometry: Geometry) -> int:

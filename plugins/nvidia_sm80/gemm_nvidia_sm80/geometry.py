@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from gemm import DType, Spec, Unsupported
-from gemm_nvidia_common import Card, Lowered, lower, round_up, storable_order, sum_type
+from gemm_nvidia_common import Card, Lowered, ceil_div, lower, round_up, storable_order, sum_type
 from gemm_nvidia_sm80.config import Config
 
 WARP_THREADS = 32
@@ -13,7 +14,7 @@ MAX_STAGES = 8
 
 _SIDES = (16, 32, 64, 128, 256)
 _SM_REGISTERS = 1 << 16
-_BANK_ROW_BYTES = 128
+_VECTOR_BYTES = 16
 
 
 def lowered_for(spec: Spec, parts: int, repack: bool) -> Lowered:
@@ -80,14 +81,13 @@ class Geometry:
         rows, columns = self.warp_tile
         return rows // self.config.lanes_m, columns * self.config.lanes_m // WARP_THREADS
 
-    @property
-    def depths(self) -> tuple[int, int]:
-        """In true FP32, the values of k that one load of A, and one of B, brings. Many lines leave room for two."""
-        rows, columns = self.lane_tile
-        return (
-            (4 if rows <= 8 else 2) if self.traits.a_k_major else 1,
-            (4 if columns <= 8 else 2) if self.traits.b_k_major else 1,
-        )
+    def grid(self, spec: Spec) -> tuple[int, int]:
+        """Tiles, down and across."""
+        return ceil_div(spec.m, self.config.tile_m), ceil_div(spec.n, self.config.tile_n)
+
+    def blocks(self, spec: Spec) -> int:
+        """For the caller's spec."""
+        return math.prod((*self.grid(spec), *spec.batch, self.config.parts))
 
     # Registers
 
@@ -97,13 +97,8 @@ class Geometry:
         traits, (rows, columns) = self.traits, self.warp_tile
         words = traits.sum_bytes // 4
         sums = rows * columns // WARP_THREADS * words * (1 + traits.promoted)
-        if traits.on_tensor_cores:
-            fragments = (rows + columns) // 2 * words
-        else:
-            fragments = sum(
-                lines * (depth + 1) for lines, depth in zip(self.lane_tile, self.depths, strict=True)
-            )
-        return sums + max(fragments, 32) + (31 if sums >= 128 else 48)
+        fragments = (rows + columns) // 2 * words if traits.on_tensor_cores else 2 * sum(self.lane_tile)
+        return sums + max(fragments, 32) + (31 if sums >= 128 or not traits.on_tensor_cores else 48)
 
     @property
     def most_blocks(self) -> int:
@@ -117,18 +112,23 @@ class Geometry:
     @property
     def stage_bytes(self) -> int:
         config, traits = self.config, self.traits
-        panels = ((config.tile_m, traits.a_k_major), (config.tile_n, traits.b_k_major))
-        return sum(
-            round_up(
-                lines * (config.step_bytes + 4 * (k_major and not traits.on_tensor_cores)), _BANK_ROW_BYTES
-            )
-            for lines, k_major in panels
-        )
+        turned = 0 if traits.on_tensor_cores else traits.a_k_major + traits.b_k_major
+        return (config.tile_m + config.tile_n) * config.step_bytes + turned * self.step_k * _VECTOR_BYTES
 
     @property
     def shared_bytes(self) -> int:
         staging = self.warps * 8 * (self.warp_tile[1] + 8) * self.traits.output_bytes
         return max(self.config.stages * self.stage_bytes, staging * (self.config.store == "vector"))
+
+    @property
+    def starts_early(self) -> bool:
+        return self.config.start_early and self.card.capability >= (9, 0)
+
+    @property
+    def requested_shared_bytes(self) -> int:
+        """Enough to keep further blocks off the SM. An early start would crowd them onto the first that fall idle."""
+        excluding = self.card.excluding_shared_bytes(self.config.blocks_per_sm)
+        return max(self.shared_bytes, excluding * self.starts_early)
 
     @property
     def most_stages(self) -> int:

@@ -22,7 +22,6 @@ from gemm_nvidia_common import (
     epilogue_parameters,
     schedule_argument,
 )
-from gemm_nvidia_common.launch import can_start_early
 from gemm_nvidia_sm80.geometry import WARP_THREADS, Geometry
 
 KERNELS = Path(__file__).parent / "kernels"
@@ -34,7 +33,7 @@ def launches(spec: Spec, lowered: Lowered, geometry: Geometry) -> list[Launch]:
     """For the card that is present."""
     target = "sm_{}{}".format(*geometry.card.capability)
     main = functools.partial(_main_launch, lowered, geometry, target)
-    return lowered.launches(spec, target, main, geometry.config.start_early and can_start_early(target))
+    return lowered.launches(spec, target, main, geometry.starts_early)
 
 
 def kernel_name(spec: Spec, geometry: Geometry) -> str:
@@ -52,7 +51,7 @@ def kernel_name(spec: Spec, geometry: Geometry) -> str:
 
 def _main_launch(lowered: Lowered, geometry: Geometry, target: str) -> Launch:
     product, spec, config, traits = lowered.product, lowered.product.spec, geometry.config, geometry.traits
-    grid = (ceil_div(spec.m, config.tile_m), ceil_div(spec.n, config.tile_n))
+    grid = geometry.grid(spec)
     arguments = Struct.of(
         _input(spec.a if traits.a_k_major else spec.a.transposed(), product.addresses["a"]),
         _input(spec.b.transposed() if traits.b_k_major else spec.b, product.addresses["b"]),
@@ -65,7 +64,7 @@ def _main_launch(lowered: Lowered, geometry: Geometry, target: str) -> Launch:
         grid=(check_count("the number of blocks", math.prod((*grid, *spec.batch))), 1, 1),
         block=(geometry.warps * WARP_THREADS, 1, 1),
         arguments=(arguments,),
-        shared_bytes=geometry.shared_bytes,
+        shared_bytes=geometry.requested_shared_bytes,
     )
 
 
@@ -92,12 +91,11 @@ def _parameters(spec: Spec, geometry: Geometry) -> dict[str, object]:
         "SHARED_BYTES": geometry.shared_bytes,
         "BLOCKS_PER_SM": config.blocks_per_sm,
         "STAGED": config.store == "vector",
-        "X": __import__("os").environ.get("GEMM_X", "0"),
     }
     if traits.on_tensor_cores:
         values |= {"MMA_TEXT": f'"{_mma_text(spec)}"', "PROMOTED": traits.promoted}
     else:
-        values |= {"LANES_M": config.lanes_m, "A_DEPTH": geometry.depths[0], "B_DEPTH": geometry.depths[1]}
+        values |= {"LANES_M": config.lanes_m}
     return {f"GEMM_{name}": value for name, value in values.items()} | epilogue_parameters(spec)
 
 

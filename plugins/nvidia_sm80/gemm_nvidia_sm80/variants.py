@@ -89,7 +89,6 @@ VARIANTS = (
         lanes_m=4,
         store="direct",
     ),
-    *_variants("fma-short-loads", DType.fp32, tile_n=128, step_bytes=32, lanes_m=8),
 )
 
 
@@ -105,7 +104,6 @@ def variants_of(spec: Spec, lowered: Lowered, geometry: Geometry) -> frozenset[s
         f"{core}-store-{config.store}": True,
         "mma-shallow-stages": core == "mma" and config.step_bytes == 64,
         "fma-wide-lanes": config.lanes_m == 4,
-        "fma-short-loads": core == "fma" and 2 in geometry.depths,
         "narrow-tile": min(config.tile_m, config.tile_n) == 16,
         "two-stages": config.stages == 2,
         "split-in-parts": config.parts > 1,

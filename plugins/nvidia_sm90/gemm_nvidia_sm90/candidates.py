@@ -32,7 +32,7 @@ _SEARCHED = (*_SHAPES, "parts", "stream_k")
 #: A part of K is at least this many slabs for each block.
 _PART_SLABS = 4
 #: Leaving a piece of a tile in scratch memory takes about as long as this many slabs.
-_PIECE_SLABS = 4
+_PIECE_SLABS = 8
 #: For a device that states no roofline: an H100's.
 _DRAM_BYTES_PER_SECOND = 3.35e12
 

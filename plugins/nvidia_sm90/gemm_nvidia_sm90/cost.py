@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemm import Spec
-from gemm_nvidia_sm90.geometry import MMA_ROWS, SWIZZLE_BYTES, Traits
+from gemm_nvidia_sm90.geometry import MMA_ROWS, SWIZZLE_BYTES, THIN_SLAB_BYTES, Traits
 from gemm_nvidia_sm90.jobs import MOST_OWNERS
 
 Array = NDArray[Any]
@@ -44,54 +44,69 @@ class Tilings(NamedTuple):
 
 @dataclass(frozen=True)
 class Rates:
-    """Fitted to the times of many tilings on many shapes, on an H200. Units are µs and bytes."""
+    """Fitted to the times of many tilings on many shapes, on an H100. Units are µs and bytes."""
 
     #: Tensor-core cycles in a µs, under the power cap.
-    clock: float = 1430.0
+    clock: float = 1380.0
     #: The clock rises by this much of the share of SMs that are idle.
-    spare_power: float = 0.255
+    spare_power: float = 0.222
     #: The cycles that a promoted wgmma's additions and waits take, beside its own.
-    promotion: float = 212.0
+    promotion: float = 227.0
     #: Bytes in a µs: through one SM's shared memory, into one SM, out of L2 in all, and as a share of
     #: DRAM's peak.
-    shared: float = 301e3
-    sm_feed: float = 136e3
-    l2: float = 7.88e6
-    dram: float = 0.93
+    shared: float = 354e3
+    sm_feed: float = 110e3
+    l2: float = 3.53e6
+    dram: float = 1.05
     #: DRAM is this much slower for each SM that does not draw on it, as a share of all SMs.
-    idle: float = 0.417
+    idle: float = 0.182
     #: From a stage's release until it is full again.
-    latency: float = 1.31
+    latency: float = 1.34
     #: The share of L2's time that adds to DRAM's.
-    contention: float = 0.0547
+    contention: float = 0.0512
+    #: The same for each further block that a stage's release must reach.
+    multicast_latency: float = 0.0216
+    #: The producer's turn at one stage.
+    turn: float = 0.187
+    #: Tiles of 192 and of 256 rows take this much longer than their wgmmas, as they draw more power.
+    rows_192: float = 0.00414
+    rows_256: float = 0.0128
     #: A ring of under four slabs cannot ride out a miss in L2, and loses this share.
-    shallow: float = 0.0248
+    shallow: float = 0.0185
     #: A slab in which TMA must zero-fill part of a box.
-    fill: float = 0.534
-    #: The share of its bytes that an operand costs when neighbouring clusters load it together.
-    merged: float = 0.65
+    fill: float = 0.986
+    #: The share of their bytes that the larger and the smaller operand cost L2 when several clusters load them.
+    merged_larger: float = 0.25
+    merged_smaller: float = 0.128
     #: How sharply the slowest resource takes over from the others.
-    sharpness: float = 6.88
+    sharpness: float = 8.41
     #: The share of L2's time that shows even when L2 is not the limit, as it draws on the same power.
-    l2_power: float = 0.0152
-    launch: float = 1.72
+    l2_power: float = 0.0133
+    launch: float = 1.38
     #: For each block of a cluster beyond the first.
-    cluster: float = 0.00738
+    cluster: float = 0.0319
+    #: What a launch saves if its blocks are thin enough to start beside those of the one before.
+    early: float = 0.121
     #: The end of a tile.
-    tile: float = 0.183
+    tile: float = 0.348
     #: Bytes in a µs out of one SM: staged, and straight from registers.
-    staged_store: float = 115e3
-    direct_store: float = 47.7e3
+    staged_store: float = 89.5e3
+    direct_store: float = 52.6e3
     #: The cost of transposing an output, as a share of storing it.
-    transposing: float = 0.113
+    transposing: float = 0.131
+    #: The same for a tile whose rows end within a cache line.
+    ragged: float = 0.222
+    ragged_tile: float = 0.199
     #: A sum within a cluster, and one in a second launch: the time to start each, and its bytes in a µs.
-    split: float = 0.0583
-    exchange: float = 21.2e3
-    finish: float = 0.918
-    partials: float = 1.6e6
+    split: float = 0.311
+    exchange: float = 16.3e3
+    finish: float = 2.38
+    partials: float = 1.48e6
     #: Adding up a tile's pieces: the time to start, and bytes in a µs through one SM.
-    pieces: float = 3.0
-    piece_bytes: float = 80e3
+    pieces: float = 3.8
+    piece_bytes: float = 54.8e3
+    #: Helpers run at another K than the owners, share less in L2, and so take this much longer.
+    helping: float = 0.00803
 
 
 RATES = Rates()
@@ -103,6 +118,7 @@ def estimate(
     """The time of each tiling, in µs. Repacking is left out, since it is the same for all."""
     work = _Work.of(spec, traits, t, sm_count)
     launch = rates.launch + rates.cluster * (t.cluster_m * t.cluster_n * t.split - 1)
+    launch -= rates.early * ((t.tile_m == MMA_ROWS) & (t.tile_n <= 32) & (t.split >= 4))
     mainloop = _mainloop(spec, traits, t, work, dram_bytes_per_us, rates)
     time: Array = launch + mainloop + _tile_ends(spec, traits, t, work, rates) + _sums(spec, t, work, rates)
     return time
@@ -157,24 +173,30 @@ def _mainloop(spec: Spec, traits: Traits, t: Tilings, work: _Work, dram_peak: fl
         cycles = np.maximum(cycles, np.where(t.tile_m == 256, 2, 1) * (strip_cycles + rates.promotion))
     tensor = slabs * cycles / rates.clock * (1 - rates.spare_power * work.idle)
     tensor *= 1 + rates.shallow * (t.ring_slabs < 4)
+    if not traits.promoted:
+        tensor *= 1 + rates.rows_192 * (t.tile_m == 192) + rates.rows_256 * (t.tile_m == 256)
+    tensor *= 1 + rates.helping * (work.pieces > 1) / work.waves
 
     a_bytes, a_fills = _panel(spec.m, t.tile_m, t.a_lines, t.cluster_n, traits.a_k_major)
     b_bytes, b_fills = _panel(spec.n, t.tile_n, t.b_lines, t.cluster_m, traits.b_k_major)
     edge_tile = (a_fills + b_fills) * work.tile_slabs * rates.fill + tensor * (1 - 1 / work.waves)
     feed = slabs * (a_bytes + b_bytes) / rates.sm_feed
     shared = slabs * (strips * (MMA_ROWS + t.tile_n) * SWIZZLE_BYTES + a_bytes + b_bytes) / rates.shared
-    ring = slabs * rates.latency / (t.ring_slabs - 1)
+    latency = rates.latency + rates.multicast_latency * (t.cluster_m * t.cluster_n - 1)
+    ring = slabs * latency / (t.ring_slabs - 1)
+    turns = slabs * rates.turn / np.where((t.a_lines + t.b_lines) * SWIZZLE_BYTES <= THIN_SLAB_BYTES, 2, 1)
 
-    # Neighbouring clusters take the same lines of the larger operand, and L2 merges some of their requests.
-    a_loaded = a_bytes / t.cluster_n * np.where((spec.m > spec.n) & (work.columns > 1), rates.merged, 1)
-    b_loaded = b_bytes / t.cluster_m * np.where((spec.m <= spec.n) & (work.rows > 1), rates.merged, 1)
+    # L2 merges some of the requests of clusters that take the same lines.
+    a_merged, b_merged = (rates.merged_larger, rates.merged_smaller)[:: 1 if spec.m > spec.n else -1]
+    a_loaded = a_bytes / t.cluster_n * (a_merged + (1 - a_merged) / work.columns)
+    b_loaded = b_bytes / t.cluster_m * (b_merged + (1 - b_merged) / work.rows)
     l2 = work.tiles * work.tile_slabs * (a_loaded + b_loaded) / rates.l2
 
     moved = (spec.m + spec.n) * spec.k * spec.a.dtype.itemsize + spec.m * spec.n * spec.d.dtype.itemsize
     stream = math.prod(spec.batch) * moved / (rates.dram * dram_peak)
     dram = stream * (1 + rates.idle * work.idle) + rates.contention * l2
 
-    resources = np.stack([tensor, edge_tile, feed, shared, ring, l2, dram])
+    resources = np.stack([tensor, edge_tile, feed, shared, ring, turns, l2, dram])
     time: Array = np.linalg.norm(resources, rates.sharpness, axis=0) + rates.l2_power * l2
     return time
 
@@ -188,7 +210,11 @@ def _tile_ends(spec: Spec, traits: Traits, t: Tilings, work: _Work, rates: Rates
     store *= (1 + rates.transposing * is_transposed) / np.where(
         is_direct, rates.direct_store, rates.staged_store
     )
-    time: Array = work.waves * rates.tile + store * (1 + (work.waves - 1) * np.where(is_direct, 1, t.unheld))
+    is_ragged = (t.tile_n * spec.d.dtype.itemsize % SWIZZLE_BYTES != 0) & (not is_transposed)
+    store *= 1 + rates.ragged * is_ragged
+    time: Array = work.waves * (rates.tile + rates.ragged_tile * is_ragged) + store * (
+        1 + (work.waves - 1) * np.where(is_direct, 1, t.unheld)
+    )
     return time
 
 

@@ -11,7 +11,14 @@ from gemm import Spec, Unsupported
 from gemm_nvidia_common import NvidiaDevice, ceil_div
 from gemm_nvidia_common.lowering import lower
 from gemm_nvidia_sm90.config import Config
-from gemm_nvidia_sm90.geometry import SLICE_REGISTERS, SWIZZLE_BYTES, Geometry, check_shape, traits_of
+from gemm_nvidia_sm90.geometry import (
+    SLICE_REGISTERS,
+    SWIZZLE_BYTES,
+    THIN_SLAB_BYTES,
+    Geometry,
+    check_shape,
+    traits_of,
+)
 
 #: The plainest legal configuration.
 DRAFT = Config(
@@ -43,7 +50,7 @@ _BAND_LINES = 2048
 #: With no more rows or columns than this, a product streams its other operand from DRAM.
 _STREAMING_LINES = 128
 #: What all its blocks together then draw into L2, ahead of the wait for the kernel before.
-_PREFETCH_BYTES = 8 << 20
+_PREFETCH_BYTES = 4 << 20
 
 
 def geometry_for(spec: Spec, device: NvidiaDevice, fields: Mapping[str, Any]) -> Geometry:
@@ -86,9 +93,9 @@ def _store(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, An
 
 
 def _depth(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any]:
-    """A thin stage is made deeper: DRAM serves longer runs of a line faster."""
-    is_thin = geometry.stage_bytes <= 12 << 10 and not geometry.config.stream_k
-    return {"slabs": 2 if is_thin and _steps(geometry, spec) >= 8 else 1}
+    """A thin stage is made deeper: the producer has fewer turns to take, and DRAM serves longer runs."""
+    is_thin = geometry.stage_bytes <= THIN_SLAB_BYTES and not geometry.config.stream_k
+    return {"slabs": 2 if is_thin and _steps(geometry, spec) >= 6 else 1}
 
 
 def _staging(geometry: Geometry, *_: object) -> dict[str, Any]:
@@ -104,7 +111,9 @@ def _staging(geometry: Geometry, *_: object) -> dict[str, Any]:
 
 
 def _stages(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any]:
-    return {"stages": geometry.most_stages}
+    """A stage that is never filled still takes the producer a turn, on its way out."""
+    needed = geometry.most_stages if geometry.config.persistent else _steps(geometry, spec) + 1
+    return {"stages": min(geometry.most_stages, max(2, needed))}
 
 
 def _overlap(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any]:
@@ -127,7 +136,7 @@ def _prefetch(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str,
     lines = math.prod(spec.batch) * config.split * config.parts * (spec.m + spec.n)
     blocks = math.prod((*geometry.grid(spec), *spec.batch)) * geometry.cluster_blocks * config.parts
     step_bytes = lines * config.slabs * SWIZZLE_BYTES * min(1, device.card.sm_count / blocks)
-    return {"prefetch": max(1, round(_PREFETCH_BYTES / step_bytes))}
+    return {"prefetch": min(8 // config.slabs, max(1, round(_PREFETCH_BYTES / step_bytes)))}
 
 
 def _lead(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any]:

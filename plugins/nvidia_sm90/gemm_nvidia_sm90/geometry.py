@@ -20,6 +20,8 @@ SLICE_BYTES = MMA_ROWS * SWIZZLE_BYTES
 SLICE_REGISTERS = SLICE_BYTES // WARPGROUP_THREADS // 4
 MAX_STAGES = 32
 MAX_CLUSTER = 8
+#: Slabs up to this size go two to a stage.
+THIN_SLAB_BYTES = 16 << 10
 
 #: Consumer warpgroups for each height of tile.
 CONSUMERS = {64: 1, 128: 2, 192: 3, 256: 2}
@@ -145,8 +147,10 @@ class Geometry:
         is_vector = self.config.store == "vector"
         for_store = max(_STORE_REGISTERS[self.traits.stores[0]], _STORE_REGISTERS["vector"] * is_vector)
         addressing = 8 * (bool(held) + self.strips - 1) + self.strips * for_store
-        pieces = 4 * (self.config.stream_k > 0 and self.traits.working_registers > _PLAIN_REGISTERS)
-        return self.sum_registers + held + self.traits.working_registers + addressing + pieces
+        if self.config.stream_k:
+            is_fused = self.traits.working_registers > _PLAIN_REGISTERS
+            addressing += 4 * is_fused + 16 * (self.strips - 1)
+        return self.sum_registers + held + self.traits.working_registers + addressing
 
     @property
     def _even_registers(self) -> int:
@@ -202,6 +206,11 @@ class Geometry:
     @property
     def shared_bytes(self) -> int:
         return self.barriers_offset + _BARRIER_BYTES
+
+    @property
+    def requested_shared_bytes(self) -> int:
+        """Enough to keep further blocks off the SM. An early start would crowd them onto the first that fall idle."""
+        return max(self.shared_bytes, self.card.excluding_shared_bytes(self.config.blocks_per_sm))
 
     @property
     def shared_budget(self) -> int:

@@ -1,17 +1,22 @@
-// Filling the ring with cp.async, 16 bytes at a time.
+// Filling the ring with cp.async.
 #pragma once
 #include "shape.cuh"
 
 namespace ptx {
 
-// Past L1, since no other block of the SM is likely to want the same bytes.
-INLINE void copy_async(SharedAddress to, const u8* from) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+// Vectors go past L1, since no other block of the SM is likely to want them. Smaller copies cannot.
+template <int size> struct CacheLevel { static constexpr char text[] = "ca"; };
+template <> struct CacheLevel<vector_bytes> { static constexpr char text[] = "cg"; };
+
+template <int size> INLINE void copy_async(SharedAddress to, const u8* from) {
+  asm volatile("cp.async.%3.shared.global.L2::128B [%0], [%1], %2;"
+               ::"r"(to), "l"(from), "n"(size), "C"(CacheLevel<size>::text) : "memory");
 }
 
 // Reads only `bytes`, and fills the rest with zeros.
-INLINE void copy_async(SharedAddress to, const u8* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+template <int size> INLINE void copy_async(SharedAddress to, const u8* from, int bytes) {
+  asm volatile("cp.async.%4.shared.global [%0], [%1], %2, %3;"
+               ::"r"(to), "l"(from), "n"(size), "r"(bytes), "C"(CacheLevel<size>::text) : "memory");
 }
 
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -28,10 +33,10 @@ template <int pending> INLINE void wait_for_copies() {
 // Only the last step is checked against K. In the others a vector is copied whole or not at all: what it holds
 // beyond the last line only reaches sums beyond D, and lies inside the array, since another row follows.
 template <class Panel> class PanelCopier {
-  static constexpr int row_vectors = Panel::row_bytes / vector_bytes;
-  static constexpr int patch_vectors = smaller(row_vectors, larger(8, threads / Panel::rows));
-  static constexpr int patch_rows = smaller(Panel::rows, threads / patch_vectors);
-  static constexpr int patches_across = row_vectors / patch_vectors;
+  static constexpr int size = Panel::copy_bytes, row_copies = Panel::row_bytes / size;
+  static constexpr int patch_copies = smaller(row_copies, larger(8, threads / Panel::rows));
+  static constexpr int patch_rows = smaller(Panel::rows, threads / patch_copies);
+  static constexpr int patches_across = row_copies / patch_copies;
   static_assert(patch_rows % 8 == 0 || !on_tensor_cores);
 
  public:
@@ -54,14 +59,14 @@ template <class Panel> class PanelCopier {
 #pragma unroll
     for (int copy = 0; copy < copies; ++copy) {
       const int elements = down(copy) < rows_left ? length - right(copy) / element_bytes : 0;
-      ptx::copy_async(to(stage, copy), source(copy) + ahead * step_bytes(),
-                      min(max(elements, 0), vector_bytes / element_bytes) * element_bytes);
+      ptx::copy_async<size>(to(stage, copy), source(copy) + ahead * step_bytes(),
+                      min(max(elements, 0), size / element_bytes) * element_bytes);
     }
   }
 
   INLINE void copy_whole(SharedAddress stage, int copy) const {
     const int line = Panel::k_major ? down(copy) : right(copy) / element_bytes;
-    if (line < lines_left) ptx::copy_async(to(stage, copy), source(copy));
+    if (line < lines_left) ptx::copy_async<size>(to(stage, copy), source(copy));
   }
 
   INLINE void advance() { from += step_bytes(); }
@@ -73,12 +78,12 @@ template <class Panel> class PanelCopier {
   const u8* from;
   int lines_left;
 
-  INLINE static int own_row() { return threadIdx.x / patch_vectors; }
-  INLINE static int own_element() { return threadIdx.x % patch_vectors * (vector_bytes / element_bytes); }
+  INLINE static int own_row() { return threadIdx.x / patch_copies; }
+  INLINE static int own_element() { return threadIdx.x % patch_copies * (size / element_bytes); }
   INLINE static int own_k() { return Panel::k_major ? own_element() : own_row(); }
-  INLINE static bool has_share() { return patch_rows * patch_vectors == threads || own_row() < patch_rows; }
+  INLINE static bool has_share() { return patch_rows * patch_copies == threads || own_row() < patch_rows; }
   static constexpr int down(int copy) { return copy / patches_across * patch_rows; }
-  static constexpr int right(int copy) { return copy % patches_across * patch_vectors * vector_bytes; }
+  static constexpr int right(int copy) { return copy % patches_across * patch_copies * size; }
 
   INLINE i64 step_bytes() const { return Panel::k_major ? Panel::row_bytes : step_k * pitch; }
   INLINE const u8* source(int copy) const { return from + down(copy) * pitch + right(copy); }

@@ -4,47 +4,37 @@
 
 constexpr int lanes_m = GEMM_LANES_M, lanes_n = warp_threads / lanes_m;
 
-// A lane's lines of one operand, in runs of four. The runs of neighbouring lanes lie side by side.
-//
-// One access brings a run at one k from an MN-major panel, or one line at `depth` values of k from a K-major one.
-template <class Panel, int count, int lanes, int depth> class FmaFragments {
+// A lane's lines of one operand, for two values of k: the one being multiplied, and the next. They come in runs of
+// four, and the runs of neighbouring lanes lie side by side.
+template <class Panel, int count, int lanes> class FmaFragments {
  public:
+  float values[2][count];
+
   static constexpr int line_of(int index) { return index / 4 * 4 * lanes + index % 4; }
 
-  INLINE explicit FmaFragments(int first_line)
-      : place(Panel::k_major ? Panel::at(first_line, 0) : Panel::at(0, first_line * element_bytes)) {}
+  INLINE explicit FmaFragments(int first_line) : first_line(first_line) {}
 
   template <int k> INLINE void load(SharedAddress stage) {
-    if constexpr (!Panel::k_major) {
-      for_each_index<0, count / 4>([&]<int run>() {
-        spread(&values[k % 2][4 * run][0], ptx::load_shared<uint4>(Panel::moved(stage + place, k, line_of(4 * run) * element_bytes)));
-      });
-    } else if constexpr (k % depth == 0) {
-      for_each_index<0, count>([&]<int index>() {
-        spread(values[k / depth % 2][index],
-               ptx::load_shared<Either<depth == 4, uint4, uint2>>(Panel::moved(stage + place, line_of(index), k * element_bytes)));
-      });
-    }
+    for_each_index<0, count / 4>([&]<int run>() {
+      const uint4 bits = ptx::load_shared<uint4>(stage + Panel::element(first_line + line_of(4 * run), k));
+      float* const four = &values[k % 2][4 * run];
+      four[0] = __uint_as_float(bits.x), four[1] = __uint_as_float(bits.y);
+      four[2] = __uint_as_float(bits.z), four[3] = __uint_as_float(bits.w);
+    });
   }
 
-  template <int k> INLINE float at(int index) const { return values[k / depth % 2][index][k % depth]; }
-
  private:
-  static_assert(step_k % (2 * depth) == 0 && (Panel::k_major ? depth > 1 : depth == 1));
-  const u32 place;
-  float values[2][count][depth];  // for the slices being multiplied, and for the next
-
-  INLINE static void spread(float* to, uint2 bits) { to[0] = __uint_as_float(bits.x), to[1] = __uint_as_float(bits.y); }
-  INLINE static void spread(float* to, uint4 bits) { spread(to, uint2{bits.x, bits.y}), spread(to + 2, uint2{bits.z, bits.w}); }
+  const int first_line;
 };
 
 class Core {
   static constexpr int columns = warp_n / lanes_n;
-  using FragmentsA = FmaFragments<PanelA, warp_m / lanes_m, lanes_m, GEMM_A_DEPTH>;
-  using FragmentsB = FmaFragments<PanelB, columns, lanes_n, GEMM_B_DEPTH>;
+  using FragmentsA = FmaFragments<PanelA, warp_m / lanes_m, lanes_m>;
+  using FragmentsB = FmaFragments<PanelB, columns, lanes_n>;
 
  public:
-  static constexpr int slices = step_k;
+  // The copies go all at once: ptxas spends three instructions on each run of them.
+  static constexpr int slices = step_k, copying_slices = 1;
 
   // Where the sums lie, as `output.cuh` asks.
   static constexpr int lane_rows = lanes_m, lane_row_spacing = 4;
@@ -58,23 +48,20 @@ class Core {
 
   template <int k> INLINE void load(SharedAddress stage) { a.load<k>(stage), b.load<k>(stage); }
 
-  // Back and forth, so that each instruction shares an operand with the one before.
+  // Back and forth along the shorter side, so that each instruction shares an operand with the one before. In this
+  // order ptxas puts the fewest operands in one register bank.
   template <int k> INLINE void multiply() {
-#if GEMM_X & 1
-    for_each_index<0, columns>([&]<int column>() {
-      for_each_index<0, rows>([&]<int index>() {
-        constexpr int row = column % 2 && !(GEMM_X & 2) ? rows - 1 - index : index;
-        sums[row][column] = fmaf(a.at<k>(row), b.at<k>(column), sums[row][column]);
-      });
-    });
-#else
-    for_each_index<0, rows>([&]<int row>() {
-      for_each_index<0, columns>([&]<int index>() {
-        constexpr int column = row % 2 && !(GEMM_X & 2) ? columns - 1 - index : index;
-        sums[row][column] = fmaf(a.at<k>(row), b.at<k>(column), sums[row][column]);
-      });
-    });
-#endif
+    constexpr bool by_columns = columns >= rows;
+    constexpr int length = by_columns ? rows : columns;
+#pragma unroll
+    for (int across = 0; across < rows * columns / length; ++across) {
+#pragma unroll
+      for (int index = 0; index < length; ++index) {
+        const int along = across % 2 ? length - 1 - index : index;
+        const int row = by_columns ? along : across, column = by_columns ? across : along;
+        sums[row][column] = fmaf(a.values[k % 2][row], b.values[k % 2][column], sums[row][column]);
+      }
+    }
   }
 
  private:

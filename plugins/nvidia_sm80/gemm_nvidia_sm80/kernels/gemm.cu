@@ -35,7 +35,7 @@ INLINE void multiply_tile(Core& core, Copier& copier, int steps) {
   do {
     for_each_index<0, Core::slices - 1>([&]<int slice>() {
       core.load<slice + 1>(reading);
-      copier.copy_share<slice, Core::slices - 1>(writing);
+      if constexpr (slice < Core::copying_slices) copier.copy_share<slice, Core::copying_slices>(writing);
       core.multiply<slice>();
     });
     ptx::commit_copies();

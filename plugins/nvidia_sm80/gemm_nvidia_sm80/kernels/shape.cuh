@@ -16,35 +16,50 @@ constexpr int step_k = GEMM_STEP_K;
 constexpr int stages = GEMM_STAGES;
 constexpr int bank_row_bytes = 128;  // once across the banks of shared memory
 
-// One operand's part of a stage, in the operand's own order. A line is a row of A or a column of B. A row of the
-// panel is contiguous in memory: one line if it is K-major, and otherwise one k.
-//
-// The rows that a warp reads together must lie on different banks. The tensor cores read neighbouring rows, which
-// are swizzled. An FMA warp reads every fourth row of a K-major panel, and padding keeps its offsets constant.
-template <int line_count, bool is_k_major, int stage_offset> struct Panel {
+// One operand's part of a stage. A line is a row of A or a column of B. A row of the panel is contiguous in global
+// memory: one line if the operand is K-major, and otherwise one k.
+template <int line_count, bool is_k_major> struct PanelShape {
   static constexpr int lines = line_count;
   static constexpr bool k_major = is_k_major;
   static constexpr int rows = k_major ? lines : step_k;
   static constexpr int row_bytes = (k_major ? step_k : lines) * element_bytes;
-  static constexpr int padding = !on_tensor_cores && k_major ? vector_bytes : 0;  // after every fourth row
-  static constexpr int bytes = ceil_div(rows * row_bytes + rows / 4 * padding, bank_row_bytes) * bank_row_bytes;
+};
 
-  static constexpr int swizzle_unit = element_bytes == 8 ? 2 * vector_bytes : vector_bytes;
-  static constexpr int swizzle_span = on_tensor_cores ? smaller(row_bytes, bank_row_bytes) : 1;
+// For the tensor cores, a panel keeps its order. A swizzle puts the rows that a warp reads together on different banks.
+template <class Shape, int offset> struct SwizzledPanel : Shape {
+  static constexpr int copy_bytes = vector_bytes;
+  static constexpr int bytes = Shape::rows * Shape::row_bytes;
+  static constexpr int unit = element_bytes == 8 ? 2 * vector_bytes : vector_bytes;
+  static constexpr int span = smaller(Shape::row_bytes, bank_row_bytes);
 
   static constexpr u32 at(u32 row, u32 byte) {
-    const u32 key = row / (bank_row_bytes / swizzle_span) * swizzle_unit % swizzle_span;
-    return stage_offset + row * row_bytes + row / 4 * padding + (byte ^ key);
+    return offset + row * Shape::row_bytes + (byte ^ row / (bank_row_bytes / span) * unit % span);
   }
 
-  // The place that is `down` rows and `right` bytes from another. Under a swizzle `down` is a multiple of its
-  // period, and `right` shares no bit with the other's byte.
+  // `down` is a multiple of the swizzle's period, and `right` shares no bit with the byte of `place`.
   static constexpr u32 moved(u32 place, int down, int right) {
-    return (place ^ right % swizzle_span) + down * row_bytes + down / 4 * padding + right / swizzle_span * swizzle_span;
+    return (place ^ right % span) + down * Shape::row_bytes + right / span * span;
   }
 };
-using PanelA = Panel<tile_m, GEMM_A_K_MAJOR, 0>;
-using PanelB = Panel<tile_n, GEMM_B_K_MAJOR, PanelA::bytes>;
+
+// For FMA, the lines at each k lie side by side. A K-major operand is turned as it is copied, one element at a time,
+// and padding keeps those stores on different banks. Turning it in registers would pair operands in one register bank.
+template <class Shape, int offset> struct PlainPanel : Shape {
+  static constexpr int copy_bytes = Shape::k_major ? element_bytes : vector_bytes;
+  static constexpr int pitch = Shape::lines * element_bytes + (Shape::k_major ? vector_bytes : 0);
+  static constexpr int bytes = step_k * pitch;
+
+  static constexpr u32 element(u32 line, u32 k) { return offset + k * pitch + line * element_bytes; }
+  static constexpr u32 at(u32 row, u32 byte) {
+    return Shape::k_major ? element(row, byte / element_bytes) : element(byte / element_bytes, row);
+  }
+  static constexpr u32 moved(u32 place, int down, int right) { return place + (at(down, right) - offset); }
+};
+
+template <class Shape, int offset>
+using Panel = Either<on_tensor_cores, SwizzledPanel<Shape, offset>, PlainPanel<Shape, offset>>;
+using PanelA = Panel<PanelShape<tile_m, GEMM_A_K_MAJOR>, 0>;
+using PanelB = Panel<PanelShape<tile_n, GEMM_B_K_MAJOR>, PanelA::bytes>;
 constexpr int stage_bytes = PanelA::bytes + PanelB::bytes;
 static_assert(stage_bytes == GEMM_STAGE_BYTES);
 

@@ -56,7 +56,7 @@ class Core {
   static constexpr int blocks_m = warp_m / 16, blocks_n = warp_n / 8;
 
  public:
-  static constexpr int slices = step_k / slice_k;
+  static constexpr int slices = step_k / slice_k, copying_slices = slices - 1;
   static_assert(slices % 2 == 0);
 
   // Where the sums lie, as `output.cuh` asks.

@@ -1,0 +1,86 @@
+"""Fit the rates of sm90's cost model to measured times, and print them for `cost.py`.
+
+Each line of the input is JSON: a `case`, and its `points`, each a tag, a configuration and its time in µs.
+`sweep.py` writes such a file. Every third random shape is kept out of the fit, to judge it by.
+"""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from gemm.bench.case import Case
+from gemm.bench.entrants import Entrant
+from gemm_nvidia_common import Card, lower
+from gemm_nvidia_sm90 import Sm90
+from gemm_nvidia_sm90.candidates import tilings_for
+from gemm_nvidia_sm90.cost import RATES, Rates, Tilings, estimate
+from gemm_nvidia_sm90.geometry import traits_of
+
+SEARCHED = ("tile_m", "tile_n", "cluster_m", "cluster_n", "split", "parts", "stream_k")
+DRAM_BYTES_PER_US = 3.35e6
+
+
+class H100:
+    card = Card((9, 0), 132, 232448, 233472)
+
+    def resident_clusters(self, cluster_size, blocks_per_sm):
+        return (132, 66, 39, 30, 22, 17, 15, 15)[cluster_size - 1]
+
+
+class Shape:
+    def __init__(self, record):
+        self.case = Case(**record["case"])
+        spec = Entrant(Sm90(), H100()).spec(self.case)
+        self.sides, times = [], []
+        for swap in (False, True):
+            points = [(c, us) for tag, c, us in record["points"] if tag == "model" and c["swap"] == swap]
+            seen = lower(spec, swap, 1, False).product.spec
+            traits = traits_of(seen)
+            tilings = [tilings_for(seen, traits, H100(), {n: c[n] for n in SEARCHED}) for c, _ in points]
+            times += [us for (_, us), tiling in zip(points, tilings, strict=True) if tiling.split.size]
+            if points:
+                self.sides.append((seen, traits, Tilings(*np.concatenate(tilings, axis=1))))
+        self.times = np.array(times)
+
+    def estimates(self, rates):
+        return np.concatenate([estimate(*side, 132, DRAM_BYTES_PER_US, rates) for side in self.sides])
+
+    def errors(self, rates):
+        """What counts is the order among the fastest. Long products differ by less, and so weigh more."""
+        errors = np.log(self.estimates(rates) / self.times)
+        weights = (self.times.min() / self.times) ** 4 * (3 if self.times.min() > 100 else 1)
+        bias = np.average(errors, weights=weights)
+        return np.append(weights * (errors - bias), bias / 3)
+
+    def gap(self, rates):
+        return self.times[self.estimates(rates).argmin()] / self.times.min() - 1
+
+
+def fitted(shapes):
+    start = np.array(dataclasses.astuple(RATES))
+
+    def residuals(logs):
+        rates = Rates(*start * np.exp(logs))
+        return np.concatenate([*(shape.errors(rates) for shape in shapes), 0.02 * logs])
+
+    best = least_squares(residuals, np.zeros(start.size), loss="soft_l1", f_scale=0.02, max_nfev=25)
+    return Rates(*(float(f"{rate:.3g}") for rate in start * np.exp(best.x)))
+
+
+def main() -> None:
+    shapes = [Shape(json.loads(line)) for line in Path(sys.argv[1]).read_text("utf-8").splitlines()]
+    unseen = [shape for shape in shapes if shape.case.group == "random"][::3]
+    seen = [shape for shape in shapes if shape not in unseen]
+    rates = fitted(seen)
+    print(rates)
+    for name, group in (("fitted", seen), ("unseen", unseen)):
+        before, after = (np.mean([shape.gap(which) for shape in group]) for which in (RATES, rates))
+        print(f"the mean gap on {len(group)} {name} shapes goes from {before:.1%} to {after:.1%}")
+
+
+if __name__ == "__main__":
+    main()
