@@ -41,7 +41,7 @@ def describe(target: Target) -> Iterator[Subject]:
         else "hardware"
         if backend.is_native(device)
         else "other hardware",
-        variants=tuple(variant.name for variant in backend.variants),
+        variants=tuple(variant.name for variant in Scope(backend, device, "quick").declared),
         notice=placement.notice,
     )
 

@@ -14,6 +14,9 @@ from gemm.errors import InvalidInput
 #: Fields of a configuration that the caller has fixed, as (name, value), in order of name.
 Fixed = tuple[tuple[str, Any], ...]
 
+#: The values of an environment variable that turn its feature off.
+OFF = ("off", "none", "no", "false", "0")
+
 _BOOLEANS = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),

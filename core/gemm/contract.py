@@ -174,7 +174,8 @@ class Backend(Protocol):
     device_kinds: tuple[str, ...] = ("cpu",)
     #: With no backend named, the highest priority that accepts the job runs it. None is never chosen.
     priority: int | None = None
-    #: The best evidence that stands behind it.
+    #: The best evidence that stands behind it. With "emulated" or "other hardware", it must pass a
+    #: self-check before its first product on a device for which `is_native` holds.
     evidence: Evidence | None = None
     #: A frozen dataclass, whose fields are of type int, bool or str.
     config_type: type = NoConfig
@@ -189,6 +190,10 @@ class Backend(Protocol):
     def is_native(self, device: Device) -> bool:
         """Whether `device` is the hardware that the kernels were written for."""
         return not device.emulated
+
+    def capabilities_on(self, device: Device) -> Capabilities:
+        """The part of `capabilities` that this device has. `configs` refuses the rest, with the reason."""
+        return self.capabilities
 
     def configs(self, spec: Spec, device: Device, fixed: Mapping[str, Any]) -> Sequence[Any]:
         """The configurations for `spec` that have the `fixed` fields, best first, or `Unsupported`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from gemm.contract import Backend, Device, Kernel, NoConfig
 from gemm.errors import GemmError, Unsupported
 from gemm.problem import Problem
 from gemm.registry import device_name, find_backend, open_device, registry
+from gemm.self_check import FailedSelfCheck, self_check
 from gemm.spec import Spec
 from gemm.tuning import tuned_config
 
@@ -37,6 +39,10 @@ class Choice:
     kernel: Kernel
 
 
+class _Unchecked(Exception):
+    """The backend's self-check could not run."""
+
+
 def choose(problem: Problem, home: str, target: Target) -> Choice:
     """The kernel for `problem`, whose arrays are on the device named `home`."""
     device = device_name(target.device) if target.device else None
@@ -49,10 +55,16 @@ def choose(problem: Problem, home: str, target: Target) -> Choice:
 
     device = device or "cpu"
     reasons = []
-    for backend in automatic_backends(device):
+    # One whose self-check could not run is put at the end of the queue, where it runs unchecked.
+    queue = [(backend, False) for backend in automatic_backends(device)]
+    for backend, is_last_resort in queue:
         try:
-            return _build(problem, backend, open_device(backend, device), target.fixed)
+            return _build(problem, backend, open_device(backend, device), target.fixed, is_last_resort)
+        except _Unchecked:
+            queue.append((backend, True))
         except Unsupported as refusal:
+            if isinstance(refusal, FailedSelfCheck):
+                warnings.warn(f"passing over a backend: {refusal}", RuntimeWarning, stacklevel=1)
             reasons.append(str(refusal))
     reasons += [f"{entry.name}: {entry.reason}" for entry in registry().entries if entry.reason]
     why = "; ".join(reasons) or where_backends_run()
@@ -101,14 +113,18 @@ def _choose_named(problem: Problem, backend: Backend, device: str | None, fixed:
         raise Unsupported(
             f'{refusal}; to emulate it on the CPU, pass host arrays and device="emulator"'
         ) from None
-    return _build(problem, backend, opened, fixed)
+    return _build(problem, backend, opened, fixed, may_run_unchecked=True)
 
 
-def _build(problem: Problem, backend: Backend, device: Device, fixed: Fixed) -> Choice:
+def _build(
+    problem: Problem, backend: Backend, device: Device, fixed: Fixed, may_run_unchecked: bool
+) -> Choice:
     check_declared(problem.spec, backend)
     if problem.is_empty:
         typed_fields(fixed, backend)  # a misspelled field is refused whatever the size
         return Choice(backend, device, NoConfig(), _NOTHING)
+    if not self_check(backend, device) and not may_run_unchecked:
+        raise _Unchecked
     spec = problem.limited_to(backend.capabilities.batch_axes).spec
     return _build_spec(spec, backend, device, fixed)  # type: ignore[arg-type]  # protocols declare no hash
 

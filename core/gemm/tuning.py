@@ -7,29 +7,27 @@ import dataclasses
 import functools
 import json
 import os
-import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from gemm.atomic import atomic_write, check_writable
-from gemm.config import fixed_fields, typed_fields
+from gemm.atomic import atomic_write, check_writable, locked
+from gemm.config import OFF, fixed_fields, typed_fields
 from gemm.contract import Backend, Device, cache_folder
 from gemm.errors import GemmError, InvalidInput
+from gemm.fingerprint import fingerprint_of
 from gemm.spec import Spec
 
 VERSION = 1
 #: Names the file, or turns tuning off.
 VARIABLE = "GEMM_TUNING_FILE"
 
-_OFF = ("off", "none", "no", "false", "0")
-
 
 def tuning_path() -> Path | None:
     """Where winners are stored, or None if tuning is turned off."""
     if named := os.environ.get(VARIABLE, "").strip():
-        return None if named.lower() in _OFF else Path(os.path.expanduser(named))
+        return None if named.lower() in OFF else Path(os.path.expanduser(named))
     return cache_folder() / "tuning.json"
 
 
@@ -42,7 +40,7 @@ def tuned_config(spec: Spec, backend: Backend, device: Device) -> Any:
         sources = _cached_winners(path).get(device.description, {}).get(backend.name)
         if not sources:
             return None
-        if (winners := sources.get(_fingerprint(backend))) is None:
+        if (winners := sources.get(fingerprint_of(backend))) is None:
             raise InvalidInput(f"it is for other kernels than {backend.name} now has; run `gemm tune` again")
         if (fields := winners.get(spec_key(spec))) is None:
             return None
@@ -58,7 +56,7 @@ def store_winner(path: Path, spec: Spec, backend: Backend, device: Device, confi
     """Add one winner, and keep every other, whichever process wrote it."""
     with _updating(path) as document:
         level = document["winners"]
-        for key in (device.description, backend.name, _fingerprint(backend)):
+        for key in (device.description, backend.name, fingerprint_of(backend)):
             level = level.setdefault(key, {})
         level[spec_key(spec)] = dataclasses.asdict(config)
 
@@ -83,15 +81,6 @@ def spec_key(spec: Spec) -> str:
 
 
 _warned: set[Path] = set()
-_fingerprints: dict[Backend, str] = {}
-
-
-def _fingerprint(backend: Backend) -> str:
-    if backend not in _fingerprints:
-        # A backend need not inherit the contract's defaults.
-        has_own = hasattr(backend, "fingerprint")
-        _fingerprints[backend] = backend.fingerprint() if has_own else Backend.fingerprint(backend)
-    return _fingerprints[backend]
 
 
 def _cached_winners(path: Path) -> Mapping[str, Any]:
@@ -150,21 +139,10 @@ def _updating(path: Path) -> Iterator[dict[str, Any]]:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """The lock is on a file of its own, as the tuning file is replaced. It ends with the process."""
-    lock = Path(os.path.realpath(path) + ".lock")
     try:
         if path.exists() and not path.is_file():
             raise InvalidInput(f"cannot write the tuning file {path}: it is not a regular file")
-        lock.parent.mkdir(parents=True, exist_ok=True)
-        with lock.open("ab") as file:
-            if sys.platform == "win32":
-                import msvcrt
-
-                msvcrt.locking(file.fileno(), msvcrt.LK_LOCK, 1)
-            else:
-                import fcntl
-
-                fcntl.flock(file, fcntl.LOCK_EX)
+        with locked(path):
             yield
     except OSError as error:
         raise InvalidInput(f"cannot write the tuning file {path}: {error.strerror}") from None

@@ -206,7 +206,7 @@ def _limits(scope: Scope, path: Path) -> Cases:
     if not small.variant:
         yield replace(small, batch=(3,), d="r:far")
         yield replace(small, batch=(3,), b=styled(small.b, "far"))
-    if scope.backend.capabilities.batch_axes:  # otherwise it is the core that counts batches
+    if scope.capabilities.batch_axes:  # otherwise it is the core that counts batches
         yield replace(small, batch=(65539,), m=1, n=4, k=16)
     if path == scope.modes[0]:
         yield replace(small, procedure="tall", m=2**24 + 4099, n=128, k=32, a="r:dense", d="r:dense")

@@ -47,10 +47,10 @@ def claims(scope: Scope) -> Iterator[Case]:
     for path in scope.variants:
         for name in scope.sharing_recipe(path.small.variant):
             yield replace(path.roomy, data="integers", reaches=name)
-    for dtype, outputs in scope.backend.capabilities.dtypes.items():
+    for dtype, outputs in scope.capabilities.dtypes.items():
         for output in outputs:
             yield with_output(Case("honesty", 48, 64, 80, dtype, data="integers", about="types"), output)
-    for feature in sorted(scope.backend.capabilities.features):
+    for feature in sorted(scope.capabilities.features):
         yield from itertools.islice(_feature_cases(feature, scope), 1)
 
 

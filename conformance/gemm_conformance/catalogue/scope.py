@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gemm import DType
-from gemm.contract import Backend, Device, Variant
+from gemm.contract import Backend, Capabilities, Device, Variant
 from gemm_conformance.case import Case
 from gemm_conformance.certificate import Level
 
@@ -51,15 +51,26 @@ class Scope:
         return self.level == "full" and not self.device.emulated
 
     @property
+    def capabilities(self) -> Capabilities:
+        # A backend need not inherit the contract's defaults.
+        return getattr(type(self.backend), "capabilities_on", Backend.capabilities_on)(self.backend, self.device)
+
+    @property
+    def declared(self) -> list[Variant]:
+        """The backend's variants, less those of a type that it says this device lacks."""
+        lacking = self.backend.capabilities.dtypes.keys() - self.capabilities.dtypes.keys()
+        return [variant for variant in self.backend.variants if variant.dtype not in lacking]
+
+    @property
     def variants(self) -> list[Path]:
         """One path for each recipe, named for the first variant that has it."""
-        first = (v for v in self.backend.variants if self.sharing_recipe(v.name)[0] == v.name)
+        first = (v for v in self.declared if self.sharing_recipe(v.name)[0] == v.name)
         return [variant_path(variant, self.backend) for variant in first]
 
     @property
     def modes(self) -> list[Path]:
         """One path for each input type and precision, the preferred type first."""
-        found = [Variant("", dtype) for dtype in _PREFERENCE if dtype in self.backend.capabilities.dtypes]
+        found = [Variant("", dtype) for dtype in _PREFERENCE if dtype in self.capabilities.dtypes]
         for variant in list(found):
             if variant.dtype is DType.fp32 and self.has("tf32"):
                 found.append(replace(variant, precision="tf32"))
@@ -73,7 +84,7 @@ class Scope:
         return [other for other, recipe in recipes.items() if recipe == recipes.get(name)]
 
     def has(self, feature: str) -> bool:
-        return feature in self.backend.capabilities.features
+        return feature in self.capabilities.features
 
     def forcing(self, case: Case) -> dict[str, Any]:
         """The keywords of `gemm.matmul` that select the case's backend and configuration."""
@@ -86,7 +97,7 @@ class Scope:
     def floating(self, case: Case) -> Case | None:
         """The case with an output that can take an epilogue, or None if the backend has none."""
         outputs = (case.output, DType.fp32, DType.bf16, DType.fp16)
-        declared = self.backend.capabilities.dtypes.get(case.dtype, ())
+        declared = self.capabilities.dtypes.get(case.dtype, ())
         output = next((dtype for dtype in outputs if dtype in declared and not dtype.is_integer), None)
         return output and with_output(case, output)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pkgutil
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, NoReturn
 
@@ -31,7 +32,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run `gemm`. The status is 0 when right, 1 for a wrong result, and 2 for bad input or a refusal."""
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        typer.main.get_command(_app(words[0])).main(words, prog_name="gemm")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: note(f"warning: {message}")
+            typer.main.get_command(_app(words[0])).main(words, prog_name="gemm")
     except (GemmError, OSError) as error:
         note(f"error: {error}")
         sys.exit(REFUSED)

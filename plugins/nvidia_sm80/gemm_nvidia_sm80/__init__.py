@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 from gemm import DType, Spec, Unsupported
@@ -57,12 +58,18 @@ class Sm80(Backend):
         return opened
 
     def is_native(self, device: Device) -> bool:
-        """Hopper and the data-centre Blackwells have backends of their own."""
-        return not device.emulated and cast(NvidiaDevice, device).card.capability[0] not in (9, 10)
+        """Any card but Hopper, which has been its stand-in."""
+        return not device.emulated and cast(NvidiaDevice, device).card.capability[0] != 9
+
+    def capabilities_on(self, device: Device) -> Capabilities:
+        if cast(NvidiaDevice, device).card.capability >= _OLDEST_WITH_FP8:
+            return self.capabilities
+        dtypes = {dtype: outputs for dtype, outputs in self.capabilities.dtypes.items() if not dtype.is_fp8}
+        return replace(self.capabilities, dtypes=dtypes, features=self.capabilities.features - {"mixed_fp8", "fast"})
 
     def configs(self, spec: Spec, device: Device, fixed: Mapping[str, Any]) -> list[Config]:
         card = cast(NvidiaDevice, device).card
-        if spec.a.dtype.is_fp8 and card.capability < _OLDEST_WITH_FP8:
+        if spec.a.dtype not in self.capabilities_on(device).dtypes:
             raise Unsupported(f"FP8 needs sm_89 or later, which {device.description} is not; convert to bf16")
         return configs(spec, card, fixed)
 

@@ -1,0 +1,103 @@
+"""The check that a backend passes before its first product on hardware that it has never run on.
+
+It runs in a process of its own. So a faulty kernel cannot spoil the caller's context, and the caller makes no
+driver call, which leaves a graph capture intact.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import threading
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+from gemm.atomic import atomic_write, locked
+from gemm.config import OFF
+from gemm.contract import Backend, Device, cache_folder
+from gemm.errors import GemmError, Unsupported
+from gemm.fingerprint import fingerprint_of
+
+VERSION = 1
+#: Turns the check off.
+VARIABLE = "GEMM_SELF_CHECK"
+
+_UNPROVEN = ("emulated", "other hardware")
+
+
+class FailedSelfCheck(Unsupported):
+    """The backend gave a wrong result, crashed or hung on this device."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    #: None if the check could not run, which says nothing of the backend.
+    passed: bool | None
+    detail: str
+
+
+_findings: dict[Path, Finding] = {}
+_turn = threading.Lock()
+
+
+def self_check(backend: Backend, device: Device) -> bool:
+    """Run the check if it is pending. False means that it could not run; a failure raises."""
+    is_off = os.environ.get(VARIABLE, "").strip().lower() in OFF
+    if is_off or device.emulated or backend.evidence not in _UNPROVEN or not backend.is_native(device):
+        return True
+    subject = {
+        "backend": backend.name,
+        "source_hash": fingerprint_of(backend),
+        "device_description": device.description,
+        "driver": device.driver,
+    }
+    path = cache_folder() / "self-checks" / f"{hashlib.sha256(repr(subject).encode()).hexdigest()[:32]}.json"
+    with _turn:
+        if path not in _findings:
+            _findings[path] = _stored(path, subject) or _examined(backend, device, path, subject)
+    finding, where = _findings[path], f"{device.name} ({device.description})"
+    if finding.passed is None:
+        warnings.warn(
+            f"{backend.name} has never run on {where}, and its self-check could not run: {finding.detail}; "
+            f"`gemm conform --backend {backend.name}` tests it",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    elif not finding.passed:
+        raise FailedSelfCheck(
+            f"{backend.name} failed its self-check on {where}: {finding.detail}; "
+            f"`gemm conform --backend {backend.name}` examines it, and deleting {path} repeats the check"
+        )
+    return bool(finding.passed)
+
+
+def _examined(backend: Backend, device: Device, path: Path, subject: dict[str, str]) -> Finding:
+    """Of many processes that start together, one runs the check and the rest read its verdict."""
+    from gemm.self_check.supervisor import supervise
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # with no cache to write to, each process checks for itself
+            stack.enter_context(locked(path))
+        if stored := _stored(path, subject):
+            return stored
+        finding = supervise(backend, device)
+        if finding.passed is not None:
+            record = {"version": VERSION, **subject, "passed": finding.passed, "detail": finding.detail}
+            with contextlib.suppress(GemmError), atomic_write(path) as file:
+                file.write(json.dumps(record, indent=1).encode() + b"\n")
+        return finding
+
+
+def _stored(path: Path, subject: dict[str, str]) -> Finding | None:
+    """A file that is damaged, or of another version, is no verdict."""
+    try:
+        record = json.loads(path.read_bytes()) if path.is_file() else {}
+        is_about_it = all(record[key] == value for key, value in {"version": VERSION, **subject}.items())
+        if is_about_it and isinstance(record["passed"], bool):
+            return Finding(record["passed"], str(record["detail"]))
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        pass
+    return None

@@ -1,0 +1,61 @@
+"""The caller's side of a self-check: telling a backend's fault from a check that could not run."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import signal
+
+from gemm.contract import Backend, Device, progress
+from gemm.errors import GemmError
+from gemm.fingerprint import fingerprint_of
+from gemm.registry import registry
+from gemm.self_check import VARIABLE, Finding
+from gemm.self_check.products import Step, examine
+from gemm.worker import Worker, WorkerLost
+
+#: For starting, and for compiling one kernel. Passing it shows only that the machine is slow.
+HOST_SECONDS = 120.0
+#: For one product, which takes a millisecond. A kernel's bounded wait traps before this.
+RUN_SECONDS = 30.0
+
+#: These come from outside: from the user, a scheduler, or a system that is short of memory.
+_STOPPED = {-getattr(signal, name, 1) for name in ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP")}
+
+
+def supervise(backend: Backend, device: Device) -> Finding:
+    try:
+        reference = backend.name if backend in registry().backends else pickle.dumps(backend)
+    except Exception:
+        return Finding(None, "it is not installed as a plugin, so another process cannot load it")
+    try:
+        worker = Worker({VARIABLE: "off"})
+    except OSError as error:
+        return Finding(None, f"Python cannot be started: {error.strerror}")
+    step, report = Step("starting"), progress.get()
+    with contextlib.ExitStack() as stack:
+        stack.callback(worker.stop)
+        if report:
+            stack.callback(report, f"checking {backend.name}", 1, 1)
+        worker.send(examine, reference, fingerprint_of(backend), device.name)
+        try:
+            while True:
+                reply = worker.receive(RUN_SECONDS if step.stage == "running" else HOST_SECONDS)
+                if isinstance(reply, Finding):
+                    return reply
+                step = reply
+                if report:
+                    report(f"checking {backend.name}", step.done, step.total)
+        except GemmError as error:
+            return Finding(None, str(error))
+        except WorkerLost as loss:
+            return _blame(step, loss)
+
+
+def _blame(step: Step, loss: WorkerLost) -> Finding:
+    if loss.status is None:
+        is_at_fault = step.stage == "running"
+    else:
+        is_at_fault = step.stage in ("building", "running") and loss.status not in _STOPPED
+    doing = f"{step.stage} {step.product}".strip()
+    return Finding(False if is_at_fault else None, f"while {doing}, {str(loss).splitlines()[0]}")
