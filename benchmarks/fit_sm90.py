@@ -12,12 +12,14 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
+from gemm import Unsupported
 from gemm.bench.case import Case
 from gemm.bench.entrants import Entrant
 from gemm_nvidia_common import Card, lower
 from gemm_nvidia_sm90 import Sm90
 from gemm_nvidia_sm90.candidates import tilings_for
 from gemm_nvidia_sm90.cost import RATES, Rates, Tilings, estimate
+from gemm_nvidia_sm90.defaults import geometry_for
 from gemm_nvidia_sm90.geometry import traits_of
 
 SEARCHED = ("tile_m", "tile_n", "cluster_m", "cluster_n", "split", "parts", "stream_k")
@@ -31,13 +33,23 @@ class H100:
         return (132, 66, 39, 30, 22, 17, 15, 15)[cluster_size - 1]
 
 
+def follows_rules(spec, config):
+    """The model knows only the searched fields, and takes the others to be those that the rules give."""
+    try:
+        ruled = geometry_for(spec, H100(), {name: config[name] for name in ("swap", *SEARCHED)}).config
+    except Unsupported:
+        return False
+    return all(config[name] == getattr(ruled, name) for name in ("slabs", "blocks_per_sm", "band", "down"))
+
+
 class Shape:
     def __init__(self, record):
         self.case = Case(**record["case"])
         spec = Entrant(Sm90(), H100()).spec(self.case)
+        measured = [(c, us) for tag, c, us in record["points"] if tag != "cublas" and follows_rules(spec, c)]
         self.sides, times = [], []
         for swap in (False, True):
-            points = [(c, us) for tag, c, us in record["points"] if tag == "model" and c["swap"] == swap]
+            points = [(c, us) for c, us in measured if c["swap"] == swap]
             seen = lower(spec, swap, 1, False).product.spec
             traits = traits_of(seen)
             tilings = [tilings_for(seen, traits, H100(), {n: c[n] for n in SEARCHED}) for c, _ in points]
@@ -51,10 +63,15 @@ class Shape:
 
     def errors(self, rates):
         """What counts is the order among the fastest. Long products differ by less, and so weigh more."""
-        errors = np.log(self.estimates(rates) / self.times)
-        weights = (self.times.min() / self.times) ** 4 * (3 if self.times.min() > 100 else 1)
+        estimates, is_long = self.estimates(rates), self.times.min() > 100
+        errors, gaps = np.log(estimates / self.times), self.times / self.times.min() - 1
+        weights = (1 + gaps) ** -4 * (5 if is_long else 1)
         bias = np.average(errors, weights=weights)
-        return np.append(weights * (errors - bias), bias / 3)
+        # The chance of being chosen, made smooth so that it has a gradient.
+        chances = (estimates.min() / estimates) ** (200 if is_long else 60)
+        return np.concatenate(
+            [weights * (errors - bias), 3 * weights.max() * gaps * chances / chances.sum(), [bias / 2]]
+        )
 
     def gap(self, rates):
         return self.times[self.estimates(rates).argmin()] / self.times.min() - 1
@@ -65,7 +82,7 @@ def fitted(shapes):
 
     def residuals(logs):
         rates = Rates(*start * np.exp(logs))
-        return np.concatenate([*(shape.errors(rates) for shape in shapes), 0.02 * logs])
+        return np.concatenate([*(shape.errors(rates) for shape in shapes), 0.06 * logs])
 
     best = least_squares(residuals, np.zeros(start.size), loss="soft_l1", f_scale=0.02, max_nfev=25)
     return Rates(*(float(f"{rate:.3g}") for rate in start * np.exp(best.x)))

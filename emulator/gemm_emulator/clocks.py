@@ -95,10 +95,17 @@ class Clocks:
         self.bulk = 7 * warps
         """Reads by bulk copies."""
         self.wgmma = 8 * warps
-        self.mbarriers = 9 * warps
+        """The tensor cores: a warpgroup's wgmma, or a warp's tcgen05.mma."""
+        self.tensor_loaded = 9 * warps
+        """Loads from tensor memory."""
+        self.tensor_fenced = 10 * warps
+        """The same, as far as tcgen05.fence::before_thread_sync has passed them on."""
+        self.mbarriers = 11 * warps
         """Not by warp: the writes that complete on each mbarrier, a tick to a phase."""
 
         self.now = np.zeros((warps, self.mbarriers + blocks * _MBARRIERS_PER_BLOCK), np.int64)
+        self.at_tensor_fence = np.zeros((warps, self.mbarriers), np.int64)
+        """What each warp knew at its last tcgen05.fence::after_thread_sync."""
         self.mbarrier_agents: dict[int, int] = {}
         self._at_fence: dict[tuple[int, str], Array] = {}
         self.tick(list(range(warps)))
@@ -152,6 +159,12 @@ class Clocks:
 
     def fence_mbarrier_init(self, warps: list[int]) -> None:
         self._pass_on(warps, self.written, self.initialised, self.warps)
+
+    def fence_tensor_before(self, warps: list[int]) -> None:
+        self._pass_on(warps, self.tensor_loaded, self.tensor_fenced, self.warps)
+
+    def fence_tensor_after(self, warps: list[int]) -> None:
+        self.at_tensor_fence[warps] = self.now[warps, : self.mbarriers]
 
     def ordinary(self, warps: Array, lanes: Array, pc: int, *, writes: bool, atomic: bool) -> Access:
         """A load or store by these lanes, of these warps."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from gemm_emulator.barriers import Meeting, WarpBarrier
@@ -13,6 +15,7 @@ from gemm_emulator.lanes import WARP, WIDTH
 from gemm_emulator.ptx import Variable
 from gemm_emulator.shared_memory import RANK_SHIFT, SharedMemory
 from gemm_emulator.signals import Signals
+from gemm_emulator.tensor_memory import TensorMemory
 from gemm_emulator.warpgroup import Warpgroup
 
 if TYPE_CHECKING:
@@ -46,11 +49,18 @@ class Block:
         ]
         self.spare_registers = 0
         """What setmaxnreg has given up and not taken again, for each thread of one warpgroup."""
+        self.collectives: Counter[str] = Counter()
+        """How often a warp of it has reached each instruction that a pair executes together."""
+        self.saw_failed_cancel = False
         self._visits: dict[int, int] = {}
         """The last stamp of each agent, other than the block's own warps, to use its shared memory."""
 
     def __str__(self) -> str:
         return f"block {self.index}"
+
+    @cached_property
+    def tensor_memory(self) -> TensorMemory:
+        return TensorMemory(self)
 
     def address_of(self, variable: Variable) -> int:
         grid = self.cluster.grid
@@ -66,12 +76,13 @@ class Block:
 
     def admit_warps(self, group: Warpgroup, warps: list[int]) -> None:
         """The same for the warps of a peer, which must also know that this block has started."""
+        self.check_started(group, warps)
         for warp in warps:
-            if not group.clocks.now[warp, self.warps[0] : self.warps[-1] + 1].any():
-                raise Hazard(
-                    "race", f"nothing orders this use of the shared memory of {self} after its start"
-                )
             self.admit(warp, int(group.clocks.stamp(warp, group.pc)))
+
+    def check_started(self, group: Warpgroup, warps: list[int]) -> None:
+        if not group.clocks.now[warps, self.warps[0] : self.warps[-1] + 1].any(axis=1).all():
+            raise Hazard("race", f"nothing orders this use of the memory of {self} after its start")
 
     def retire(self, group: Warpgroup, lanes: int) -> None:
         """Let threads exit."""
@@ -81,6 +92,8 @@ class Block:
         for barrier in (*self.barriers, self.cluster.barrier):
             barrier.settle()
         if not self.living:
+            if self.collectives and self.tensor_memory.allocations:
+                raise Hazard("tensor memory", f"{self} exits without having freed its tensor memory")
             known = self.cluster.clocks.now[self.warps].max(axis=0)
             for agent, stamp in self._visits.items():
                 if stamp > known[agent]:
@@ -120,7 +133,8 @@ class Cluster:
         clocks, origin = self.clocks, self.grid.origin_of(stamp)
         if agent >= clocks.mbarriers:
             rank, offset = divmod(list(clocks.mbarrier_agents)[agent - clocks.mbarriers], 1 << RANK_SHIFT)
-            return f"the copy that signals the mbarrier at {offset:#x} in {self.blocks[rank]}, {origin}"
+            sender = "commit" if origin.opcode.startswith("tcgen05") else "copy"
+            return f"the {sender} that signals the mbarrier at {offset:#x} in {self.blocks[rank]}, {origin}"
         warp = agent % clocks.warps
-        warps = list(range(warp, warp + WIDTH // WARP)) if agent >= clocks.wgmma else [warp]
+        warps = list(range(warp, warp + WIDTH // WARP)) if origin.opcode.startswith("wgmma") else [warp]
         return f"{self.describe_warps(warps)}, {origin}"

@@ -6,6 +6,7 @@ Kind = Literal[
     "race",
     "proxy fence",
     "accumulator",
+    "tensor memory",
     "deadlock",
     "barrier",
     "out of bounds",

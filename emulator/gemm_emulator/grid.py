@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import random
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from gemm_emulator.backlog import Backlog
 from gemm_emulator.clocks import step_of
 from gemm_emulator.device import REGISTERS_PER_SM, Device, Dim3
 from gemm_emulator.global_memory import GlobalMemory
@@ -30,6 +32,9 @@ class Grid:
     memory: GlobalMemory
     variables: dict[Variable, int]
     """The addresses of the module's global and constant variables."""
+    chance: random.Random
+    excused: frozenset[str]
+    """Instructions whose absence is not reported."""
     statistics: Statistics = field(default_factory=Statistics)
     flags: dict[int, Knowledge] = field(default_factory=dict)
     """What has been released at each global address."""
@@ -49,6 +54,10 @@ class Grid:
     @cached_property
     def cluster_count(self) -> int:
         return math.prod(self.shape) // math.prod(self.cluster)
+
+    @cached_property
+    def backlog(self) -> Backlog:
+        return Backlog(self.cluster_count, self.chance)
 
     @cached_property
     def resident_clusters(self) -> int:

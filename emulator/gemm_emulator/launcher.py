@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
@@ -24,6 +25,7 @@ from gemm_emulator.tensor_map import TensorMap
 Argument = Array | np.generic | bytes | TensorMap
 
 _MAX_PARAMETER_BYTES = 32764
+_EXCUSABLE = frozenset({"tcgen05.fence", "tcgen05.wait"})
 
 
 def launch(
@@ -39,6 +41,7 @@ def launch(
     device: Device | None = None,
     memory: Iterable[Array] = (),
     progress: scheduler.Progress | None = None,
+    excuse: Iterable[str] = (),
 ) -> Statistics:
     """Run the kernel `entry` of a PTX module, or raise `Hazard` at the first thing that it does wrong.
 
@@ -46,7 +49,10 @@ def launch(
     scalar, `bytes` and a `TensorMap` pass by value. `memory` lists further arrays that the kernel may
     reach through their host addresses. `seed` picks the schedule. `device` gives the card's limits,
     which otherwise follow the PTX's target. `progress(done, total)` is called as blocks finish.
+    `excuse` may name "tcgen05.fence" and "tcgen05.wait", which the ISA asks for and many kernels leave out.
     """
+    if unknown := (excused := frozenset(excuse)) - _EXCUSABLE:
+        raise InvalidLaunch(f"only {' and '.join(sorted(_EXCUSABLE))} can be excused, not {min(unknown)}")
     program = _program(ptx, entry)
     device = device or Device.for_target(program.kernel.target)
     shapes = _dim3("grid", grid), _dim3("block", block), _dim3("cluster", cluster)
@@ -66,11 +72,14 @@ def launch(
         parameters=ConstantMemory(_pack(program, args)),
         memory=GlobalMemory([*arrays, *variables.values()]),
         variables={variable: address_of(array) for variable, array in variables.items()},
+        chance=random.Random(seed),
+        excused=excused,
     )
     if not state.resident_clusters:
         raise InvalidLaunch(f"a cluster of {shapes[2]} does not fit on {device.sm_count} SMs")
     with np.errstate(all="ignore"):  # Overflow and NaN are the kernel's business.
-        scheduler.run(state, seed, progress)
+        scheduler.run(state, progress)
+    state.statistics.cancelled_clusters = state.backlog.cancelled
     return state.statistics
 
 

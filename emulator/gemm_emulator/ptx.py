@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gemm_emulator.errors import InvalidLaunch, UnsupportedPtx
-from gemm_emulator.scalars import TYPES, Scalar, literal_bits
+from gemm_emulator.scalars import B64, TYPES, Scalar, literal_bits
 
 _COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _STATEMENT = re.compile(
@@ -129,11 +129,18 @@ def _variable(declaration: str) -> Variable:
 
 def _declare_registers(statement: str, scope: Scope) -> None:
     match = re.fullmatch(r"\.reg\s*\.(\w+)\s+([^.]*)", statement)
-    if match is None or match[1] not in TYPES:
+    if match is None or match[1] not in (*TYPES, "b128"):
         raise UnsupportedPtx(f"the declaration `{statement}` is not modelled")
     for name, count in re.findall(r"([\w$%]+)(?:<(\d+)>)?", match[2]):
         names = [f"{name}{number}" for number in range(int(count))] if count else [name]
-        scope.registers.update(dict.fromkeys(names, TYPES[match[1]]))
+        if match[1] == "b128":
+            names = [half for name in names for half in halves_of(name)]
+        scope.registers.update(dict.fromkeys(names, TYPES.get(match[1], B64)))
+
+
+def halves_of(register: str) -> list[str]:
+    """A 128-bit register is kept as two of 64 bits."""
+    return [f"{register}.low", f"{register}.high"]
 
 
 class _SourceMap:

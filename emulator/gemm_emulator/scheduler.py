@@ -30,23 +30,16 @@ class _Turn(Enum):
     SPUN = auto()
 
 
-def run(grid: Grid, seed: int, progress: Progress | None) -> None:
+def run(grid: Grid, progress: Progress | None) -> None:
     """Run clusters one by one. Only when those that have started spin does another start beside them."""
-    chance = random.Random(seed)
-    unstarted = iter(range(grid.cluster_count))
-    # A card starts clusters in order, so any of the first few that fit may be the first to run.
-    placed: list[int] = []
+    backlog, chance = grid.backlog, grid.chance
     running: deque[Cluster] = deque()
     blocks, finished, idle = math.prod(grid.cluster), 0, 0
     if progress:
         progress(0, grid.cluster_count * blocks)
-    while finished < grid.cluster_count:
-        while (
-            len(placed) + len(running) < grid.resident_clusters and (n := next(unstarted, None)) is not None
-        ):
-            placed.append(n)
-        if placed:
-            running.appendleft(Cluster(grid, placed.pop(chance.randrange(len(placed)))))
+    while finished + backlog.cancelled < grid.cluster_count:
+        if (number := backlog.start(grid.resident_clusters - len(running))) is not None:
+            running.appendleft(Cluster(grid, number))
         effects = grid.effects
         for _ in range(len(running)):
             cluster = running.popleft()
@@ -56,10 +49,10 @@ def run(grid: Grid, seed: int, progress: Progress | None) -> None:
             cluster.close()
             finished += 1
             if progress:
-                progress(finished * blocks, grid.cluster_count * blocks)
-        idle = idle + 1 if grid.effects == effects and not placed else 0
+                progress((finished + backlog.cancelled) * blocks, grid.cluster_count * blocks)
+        idle = idle + 1 if grid.effects == effects and not backlog.placed else 0
         if idle > _IDLE_PASSES:
-            waiting = (grid.cluster_count - finished - len(running)) * blocks
+            waiting = (grid.cluster_count - finished - backlog.cancelled - len(running)) * blocks
             raise _deadlock(
                 list(running), f"{waiting} more blocks cannot start until these exit" * bool(waiting)
             )

@@ -15,3 +15,5 @@ class Statistics:
     global_bytes_written: int = 0
     bank_conflicts: Counter[str] = field(default_factory=Counter)
     """Extra passes over shared memory, by source line."""
+    cancelled_clusters: int = 0
+    """Those whose work another took over, through cluster launch control."""

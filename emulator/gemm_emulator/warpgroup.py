@@ -69,6 +69,8 @@ class Warpgroup:
         self.tensor_cores = TensorCoreQueue()
         self.copies = [AsyncGroups() for _ in range(WIDTH // WARP)]
         self.bulk_copies = [AsyncGroups() for _ in range(WIDTH // WARP)]
+        self.multiplies = [AsyncGroups() for _ in range(WIDTH // WARP)]
+        self.tensor_loads = [AsyncGroups() for _ in range(WIDTH // WARP)]
         self.register_limit = grid.registers_at_entry
         self._polls: set[tuple[object, ...]] = set()
 

@@ -53,7 +53,9 @@ class Scope:
     @property
     def capabilities(self) -> Capabilities:
         # A backend need not inherit the contract's defaults.
-        return getattr(type(self.backend), "capabilities_on", Backend.capabilities_on)(self.backend, self.device)
+        return getattr(type(self.backend), "capabilities_on", Backend.capabilities_on)(
+            self.backend, self.device
+        )
 
     @property
     def declared(self) -> list[Variant]:

@@ -6,7 +6,7 @@ joins a bulk group reads at once, under a stamp that stays in flight until a wai
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -14,29 +14,28 @@ import numpy as np
 from gemm_emulator import boxes, spaces
 from gemm_emulator.barriers import Mbarrier
 from gemm_emulator.clocks import Access
-from gemm_emulator.cluster import Transfer
+from gemm_emulator.cluster import Block, Transfer
 from gemm_emulator.decoder import Address, Form, instruction
 from gemm_emulator.errors import Hazard
 from gemm_emulator.instructions.atomic import add_floats
 from gemm_emulator.instructions.load_store import take_cache_policy, take_vector, to_bytes
-from gemm_emulator.instructions.mbarrier import find_mbarrier, mbarriers
+from gemm_emulator.instructions.mbarrier import find_mbarrier, mbarriers, multicast_mbarriers
 from gemm_emulator.lanes import WARP, by_warp, first, members
 from gemm_emulator.program import Action
 from gemm_emulator.scalars import B16, B32, TYPES, Array
 from gemm_emulator.shadow import Span
-from gemm_emulator.shared_memory import OFFSET_MASK, RANK_SHIFT
 from gemm_emulator.spaces import check_alignment, find_shared, take_space
 from gemm_emulator.tensor_map import MAP_BYTES, TensorMap, decode_map
 from gemm_emulator.warpgroup import Warpgroup
 
-_COMPLETES_BYTES = "mbarrier::complete_tx::bytes"
+COMPLETES_BYTES = "mbarrier::complete_tx::bytes"
 _SUMMED = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
 
 Payload = Callable[[Warpgroup, int, int], tuple[Array, "Array | None"]]
 """Given one lane and the destination's offset: the bytes to write there in rows of 16, and their taint."""
 
 
-def _for_each_lane(issue: Callable[[Warpgroup, int], None]) -> Action:
+def for_each_lane(issue: Callable[[Warpgroup, int], None]) -> Action:
     def action(group: Warpgroup, lanes: int) -> None:
         for number in members(lanes).tolist():
             issue(group, 1 << number)
@@ -86,23 +85,25 @@ def _take_tensor(form: Form) -> None:
     form.flag("tile")
 
 
-def _send(
+def send(
     group: Warpgroup,
     lanes: int,
+    block: Block,
     barrier: Mbarrier,
     access: Access,
     span: Span,
     data: Array,
     taint: Array | None,
 ) -> None:
-    """Write to the barrier's block later, and then count the bytes on the barrier."""
-    pc, block = group.pc, barrier.block
+    """Write to the block later, and then count the bytes on the barrier."""
+    pc = group.pc
     block.shared.check_range(span.low, span.high)
 
     def land() -> None:
         stamp = barrier.time - pc
         block.admit(barrier.agent, stamp)
-        if block.shared.mbarriers.get(barrier.offset) is not barrier:
+        barrier.block.admit(barrier.agent, stamp)
+        if barrier.block.shared.mbarriers.get(barrier.offset) is not barrier:
             raise Hazard("barrier", f"{barrier} is overwritten or invalidated before this copy signals it")
         block.shared.write(replace(access, agent=barrier.agent, stamp=stamp), span, data, taint)
         barrier.expect_bytes(-data.size)
@@ -112,28 +113,30 @@ def _send(
 
 def _to_shared(form: Form, space: str, operands: list[str], alignment: int, payload: Payload) -> Action:
     """`operands` are the destination, the mbarrier, and for a multicast its mask."""
-    form.need(_COMPLETES_BYTES)
+    form.need(COMPLETES_BYTES)
     destination, signal = form.address(operands[0]), form.address(operands[1])
     mask = form.source(operands[2], B16) if operands[2:] else None
+    pair_size = 2 if form.take("cta_group::1", "cta_group::2") == "cta_group::2" else 1
 
-    def receivers(group: Warpgroup, lane: int, barrier: int) -> Iterator[Mbarrier]:
-        if mask is None:
-            yield find_mbarrier(group, lane, space, barrier)
-            return
-        ranks = _value(group, lane, mask)
-        for rank in (rank for rank in range(16) if ranks >> rank & 1):
-            yield find_mbarrier(group, lane, "shared::cluster", rank << RANK_SHIFT | barrier & OFFSET_MASK)
+    def receivers(group: Warpgroup, lane: int, rank: int, address: int) -> dict[int, Mbarrier]:
+        if mask is not None:
+            return multicast_mbarriers(group, lane, address, _value(group, lane, mask), pair_size)
+        barrier = find_mbarrier(group, lane, space, address)
+        if barrier.block.rank // pair_size != rank // pair_size:
+            raise Hazard("barrier", f"a copy to {group.cluster.blocks[rank]} cannot signal {barrier}")
+        return {rank: barrier}
 
     def issue(group: Warpgroup, lane: int) -> None:
         memory, offset = find_shared(group, space, _address(group, lane, destination, alignment))
         data, taint = payload(group, lane, offset)
         access = group.clocks.asynchronous(group.warps(lane))
-        for barrier in receivers(group, lane, _address(group, lane, signal, 8)):
-            if mask is None and barrier.block is not memory.block:
-                raise Hazard("barrier", f"a copy to {memory.block} cannot signal {barrier}")
-            _send(group, lane, barrier, access, Span.contiguous(offset, data.size), data, taint)
+        span = Span.contiguous(offset, data.size)
+        for rank, barrier in receivers(
+            group, lane, memory.block.rank, _address(group, lane, signal, 8)
+        ).items():
+            send(group, lane, group.cluster.blocks[rank], barrier, access, span, data, taint)
 
-    return _for_each_lane(issue)
+    return for_each_lane(issue)
 
 
 def _read_shared(
@@ -188,7 +191,7 @@ def _tensor_store(form: Form) -> Action:
 
         boxes.store(group.grid, tensor, corner, offset, data, taint, add if adds else None)
 
-    return _for_each_lane(issue)
+    return for_each_lane(issue)
 
 
 def _global_bytes(group: Warpgroup, address: int, size: int, *, writing: bool) -> Array:
@@ -224,7 +227,7 @@ def _linear_copy(form: Form) -> Action:
         _global_bytes(group, _address(group, lane, destination, 16), data.size, writing=True)[:] = data
         group.grid.statistics.global_bytes_written += data.size
 
-    return _for_each_lane(issue)
+    return for_each_lane(issue)
 
 
 @instruction("cp.async.bulk.commit_group")
@@ -252,7 +255,7 @@ def _wait(form: Form) -> Action:
 @instruction("st.async")
 def _store_async(form: Form) -> Action:
     form.flag("weak")
-    form.need(_COMPLETES_BYTES)
+    form.need(COMPLETES_BYTES)
     space, scalar = (
         take_space(form, "shared::cluster"),
         form.scalar("b32", "b64", "u32", "u64", "s32", "s64", "f32", "f64"),
@@ -270,9 +273,10 @@ def _store_async(form: Form) -> Action:
                     raise Hazard("barrier", f"a store to another block cannot signal {barrier}")
                 access = Access(group.clocks.now[group.first_warp :][:4].copy(), numbers // WARP, 0, 0)
                 span = barrier.block.shared.span(offsets, data.shape[1])
-                _send(
+                send(
                     group,
                     same,
+                    barrier.block,
                     barrier,
                     access,
                     span,
@@ -294,7 +298,7 @@ def _prefetch_box(form: Form) -> Action:
     def check(group: Warpgroup, lane: int) -> None:
         _box(group, lane, operand)
 
-    return _for_each_lane(check)
+    return for_each_lane(check)
 
 
 @instruction("cp.async.bulk.prefetch.L2.global")
@@ -306,7 +310,7 @@ def _prefetch_bytes(form: Form) -> Action:
     def check(group: Warpgroup, lane: int) -> None:
         _global_bytes(group, _address(group, lane, operand, 16), _size(group, lane, count), writing=False)
 
-    return _for_each_lane(check)
+    return for_each_lane(check)
 
 
 @instruction("prefetch.tensormap", "prefetch.param.tensormap", "prefetch.const.tensormap")
@@ -317,4 +321,4 @@ def _prefetch_map(form: Form) -> Action:
     def check(group: Warpgroup, lane: int) -> None:
         _address(group, lane, operand, 64)
 
-    return _for_each_lane(check)
+    return for_each_lane(check)

@@ -12,6 +12,7 @@ from gemm_emulator.decoder import Form, elements, instruction
 from gemm_emulator.errors import UnsupportedPtx
 from gemm_emulator.lanes import ALL, WIDTH, by_value, by_warp, members, poison_of, taint_of
 from gemm_emulator.program import Action, Step
+from gemm_emulator.ptx import halves_of
 from gemm_emulator.scalars import B64, UNSIGNED, Array, Scalar
 from gemm_emulator.spaces import space_of, take_space
 from gemm_emulator.warpgroup import Warpgroup
@@ -108,9 +109,11 @@ def _load(form: Form) -> Action:
     space = take_space(form)
     form.flag("nc")
     _take_cache_hints(form)
-    scalar = form.scalar()
     target, where = form.expect(2)
-    slots = [form.destination(part, scalar, wider=True) for part in take_vector(form, target)]
+    scalar, parts = (
+        (B64, halves_of(target)) if form.flag("b128") else (form.scalar(), take_vector(form, target))
+    )
+    slots = [form.destination(part, scalar, wider=True) for part in parts]
     operand, size = form.address(where), scalar.size * len(slots)
 
     def load(group: Warpgroup, lanes: int) -> bool:

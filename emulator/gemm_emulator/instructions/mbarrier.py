@@ -12,6 +12,7 @@ from gemm_emulator.errors import Hazard
 from gemm_emulator.lanes import WIDTH, by_value, members
 from gemm_emulator.program import Action, Gate, Step
 from gemm_emulator.scalars import B32, B64, PRED
+from gemm_emulator.shared_memory import OFFSET_MASK, RANK_SHIFT
 from gemm_emulator.spaces import check_alignment, find_shared, take_space
 from gemm_emulator.warpgroup import Warpgroup
 
@@ -22,6 +23,18 @@ def find_mbarrier(group: Warpgroup, lanes: int, space: str, address: int) -> Mba
     barrier = memory.mbarrier(offset)
     barrier.check_initialised(group.warps(lanes))
     return barrier
+
+
+def multicast_mbarriers(
+    group: Warpgroup, lanes: int, address: int, mask: int, pair_size: int = 1
+) -> dict[int, Mbarrier]:
+    """By each rank in the mask, its mbarrier at the same offset; or that of the same member of its pair."""
+    member, offset = (address >> RANK_SHIFT) % pair_size, address & OFFSET_MASK
+    owners = {rank: rank // pair_size * pair_size + member for rank in range(16) if mask >> rank & 1}
+    return {
+        rank: find_mbarrier(group, lanes, "shared::cluster", owner << RANK_SHIFT | offset)
+        for rank, owner in owners.items()
+    }
 
 
 def mbarriers(group: Warpgroup, lanes: int, space: str, operand: Address) -> Iterator[tuple[Mbarrier, int]]:

@@ -7,7 +7,6 @@ memory the stamp of the warpgroup's wgmma agent, so both stay in flight until a 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
@@ -16,36 +15,13 @@ from gemm_emulator.decoder import Form, elements, instruction
 from gemm_emulator.errors import Hazard, UnsupportedPtx
 from gemm_emulator.instructions import fragments
 from gemm_emulator.instructions.convergence import WHOLE_WARPGROUP, need_aligned
+from gemm_emulator.instructions.descriptors import K_BYTES, read_operand
 from gemm_emulator.lanes import ALL, UNDEFINED
 from gemm_emulator.program import Step
 from gemm_emulator.scalars import B32, B64, PRED, Array, Scalar
-from gemm_emulator.shadow import Span
-from gemm_emulator.tensor_map import swizzled
 from gemm_emulator.warpgroup import TAG_SHIFT, Warpgroup
 
 _ROWS = 64
-_K_BYTES = 32
-_SWIZZLES = (0, 128, 64, 32)
-
-
-@lru_cache(maxsize=4096)
-def _chunks(descriptor: int, rows: int, transposed: bool) -> Span:
-    """The 16-byte chunks of an operand, in the order `[row, k]`, or `[k, row]` if it is transposed."""
-    if descriptor >> 49 & 7:
-        raise UnsupportedPtx("a matrix descriptor with a base offset is not modelled")
-    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
-    swizzle = _SWIZZLES[descriptor >> 62]
-    if transposed:
-        k, along = np.ix_(range(_K_BYTES // 2), range(0, 2 * rows, 16))
-        if swizzle:
-            offsets = along // swizzle * leading + along % swizzle + k // 8 * stride + k % 8 * swizzle
-        else:
-            offsets = along // 16 * stride + k // 8 * leading + k % 8 * 16
-    else:
-        row, chunk = np.ix_(range(rows), range(_K_BYTES // 16))
-        offsets = row // 8 * stride + row % 8 * (swizzle or 16) + chunk * (16 if swizzle else leading)
-    addresses = swizzled(start + offsets.ravel(), swizzle)
-    return Span(addresses // 16, 16, int(addresses.min()), int(addresses.max()) + 16)
 
 
 @dataclass(frozen=True)
@@ -56,16 +32,8 @@ class _SharedOperand:
     transposed: bool
 
     def read(self, group: Warpgroup, access: Access) -> tuple[Array, Array | None]:
-        """The values as `[row, k]`, and which rows hold undefined ones."""
-        span = _chunks(group.uniform(self.descriptor, ALL, "a matrix descriptor"), self.rows, self.transposed)
-        data, taint = group.block.shared.read(access, span)
-        undefined = None
-        if taint is not None:
-            undefined = np.asarray(self._arrange(taint.view(f"u{self.scalar.size}")).any(axis=1))
-        return self._arrange(fragments.to_values(data, self.scalar)), undefined
-
-    def _arrange(self, values: Array) -> Array:
-        return values.reshape(-1, self.rows).T if self.transposed else values.reshape(self.rows, -1)
+        descriptor = group.uniform(self.descriptor, ALL, "a matrix descriptor")
+        return read_operand(group.block.shared, access, descriptor, self.rows, self.scalar, self.transposed)
 
 
 @dataclass(frozen=True)
@@ -103,7 +71,7 @@ def _multiply(form: Form) -> Step:
     a_transposed, b_transposed = map(bool, [0, 0, *immediates[signs:]][-2:])
 
     d = [form.destination(part, B32) for part in elements(results)]
-    if n % 8 or not 8 <= n <= 256 or k * a_type.size != _K_BYTES or len(d) != n // 2:
+    if n % 8 or not 8 <= n <= 256 or k * a_type.size != K_BYTES or len(d) != n // 2:
         raise UnsupportedPtx(f"there is no shape m64n{n}k{k} with these types and {len(d)} accumulators")
     a = (
         _RegisterOperand([form.source(part, B32) for part in elements(a_operand)], a_type)

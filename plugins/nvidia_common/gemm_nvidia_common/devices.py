@@ -7,9 +7,9 @@ from gemm_nvidia_common.launch import NvidiaDevice
 
 
 def open_nvidia(name: str, emulated_capability: tuple[int, int]) -> NvidiaDevice:
-    """The GPU called "cuda:N", or for "emulator" an emulated card of that compute capability."""
+    """The GPU called "cuda:N", or the emulator: by default a card of that compute capability."""
     if name != "emulator":
         return open_cuda(name)
-    from gemm_nvidia_common.emulated import open_emulator
+    from gemm_nvidia_common.emulated import emulated_architecture, open_emulator
 
-    return open_emulator(emulated_capability)
+    return open_emulator(emulated_architecture(emulated_capability))

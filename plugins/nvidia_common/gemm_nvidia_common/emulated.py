@@ -52,8 +52,8 @@ def open_emulator(capability: tuple[int, int], sm_count: int | None = None) -> E
         return _open(capability, sm_count)
 
 
-def emulated_capability(default: tuple[int, int]) -> tuple[int, int]:
-    """The compute capability that GEMM_EMULATOR_ARCH names, such as sm_89, for a backend that serves many."""
+def emulated_architecture(default: tuple[int, int]) -> tuple[int, int]:
+    """The compute capability that GEMM_EMULATOR_ARCH names, such as sm_89."""
     text = os.environ.get("GEMM_EMULATOR_ARCH", "").strip()
     if not text:
         return default

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from gemm import DType, Spec, Unsupported
 from gemm.contract import Backend, Capabilities, Device, Kernel, hookimpl
-from gemm_nvidia_common import NvidiaDevice, open_cuda, sources_digest
+from gemm_nvidia_common import NvidiaDevice, open_nvidia, sources_digest
 from gemm_nvidia_sm80.candidates import configs, geometry_for
 from gemm_nvidia_sm80.config import Config
 from gemm_nvidia_sm80.geometry import lowered_for
@@ -45,11 +45,7 @@ class Sm80(Backend):
     variants = VARIANTS
 
     def open(self, device: str) -> Device:
-        if device == "emulator":
-            from gemm_nvidia_common.emulated import emulated_capability, open_emulator
-
-            return open_emulator(emulated_capability(_OLDEST_WITH_FP8))
-        opened = open_cuda(device)
+        opened = open_nvidia(device, _OLDEST_WITH_FP8)
         if opened.card.capability < _OLDEST:
             major, minor = opened.card.capability
             raise Unsupported(
@@ -65,7 +61,9 @@ class Sm80(Backend):
         if cast(NvidiaDevice, device).card.capability >= _OLDEST_WITH_FP8:
             return self.capabilities
         dtypes = {dtype: outputs for dtype, outputs in self.capabilities.dtypes.items() if not dtype.is_fp8}
-        return replace(self.capabilities, dtypes=dtypes, features=self.capabilities.features - {"mixed_fp8", "fast"})
+        return replace(
+            self.capabilities, dtypes=dtypes, features=self.capabilities.features - {"mixed_fp8", "fast"}
+        )
 
     def configs(self, spec: Spec, device: Device, fixed: Mapping[str, Any]) -> list[Config]:
         card = cast(NvidiaDevice, device).card

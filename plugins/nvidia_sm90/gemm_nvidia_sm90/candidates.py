@@ -15,7 +15,7 @@ from gemm import Spec, Unsupported
 from gemm_nvidia_common import Card, NvidiaDevice, ceil_div
 from gemm_nvidia_common.lowering import MAX_PARTIAL_BYTES, lower, partial_bytes
 from gemm_nvidia_sm90.config import Config
-from gemm_nvidia_sm90.cost import Array, Tilings, estimate
+from gemm_nvidia_sm90.cost import PIECE_SLABS, Array, Tilings, estimate
 from gemm_nvidia_sm90.defaults import DRAFT, geometry_for, with_staging
 from gemm_nvidia_sm90.geometry import CONSUMERS, MAX_CLUSTER, Geometry, Traits, traits_of
 from gemm_nvidia_sm90.jobs import MOST_OWNERS
@@ -31,8 +31,6 @@ _SHAPES: dict[str, Iterable[int]] = {
 _SEARCHED = (*_SHAPES, "parts", "stream_k")
 #: A part of K is at least this many slabs for each block.
 _PART_SLABS = 4
-#: Leaving a piece of a tile in scratch memory takes about as long as this many slabs.
-_PIECE_SLABS = 8
 #: For a device that states no roofline: an H100's.
 _DRAM_BYTES_PER_SECOND = 3.35e12
 
@@ -86,7 +84,7 @@ def tilings_for(spec: Spec, traits: Traits, device: NvidiaDevice, fixed: Mapping
         tables.append(np.column_stack([shapes, filling, resident, stream_k])[filling > 1])
     if "stream_k" not in fixed and fixed.get("persistent", True) and fixed.get("slabs", 1) == 1:
         pieces = _even_pieces(clusters * math.prod(spec.batch), np.maximum(resident, 1), slabs)
-        tables.append(np.column_stack([shapes, parts, resident, pieces])[pieces < slabs - _PIECE_SLABS])
+        tables.append(np.column_stack([shapes, parts, resident, pieces])[pieces < slabs - PIECE_SLABS])
     table = np.concatenate(tables)
     every = Tilings(*table.T)
     most_ranges = np.where(every.stream_k > 0, 1, slabs)
@@ -102,7 +100,7 @@ def _even_pieces(clusters: Array, resident: Array, slabs: int) -> Array:
     owners = np.minimum(resident // tiles, np.clip(math.isqrt(slabs // 2), 1, MOST_OWNERS))
     helpers = resident - owners * tiles
     tails_each = np.ceil(tiles / np.maximum(helpers, 1))
-    helped = np.ceil(tails_each * (slabs + _PIECE_SLABS) / (1 + tails_each * owners))
+    helped = np.ceil(tails_each * (slabs + PIECE_SLABS) / (1 + tails_each * owners))
     pieces: Array = np.minimum(np.ceil(slabs / owners), np.where(helpers > 0, helped, slabs))
     return pieces
 
@@ -121,7 +119,7 @@ def _shapes(traits: Traits, card: Card, fixed: tuple[int | None, ...]) -> Array:
         except Unsupported:
             continue
         staged = with_staging(Geometry(traits, replace(draft, persistent=True, store=traits.stores[0]), card))
-        ring = (staged.a_lines, staged.b_lines, max(2, staged.most_stages))
+        ring = (staged.a.lines, staged.b.lines, max(2, staged.most_stages))
         rows += [
             (tile_m, tile_n, cluster_m, cluster_n, split, *ring, 1 - staged.config.held / staged.slices)
             for split in splits

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-Store = Literal["tma", "vector", "direct"]
+from gemm_nvidia_common.slices import Store as Store
 
 
 @dataclass(frozen=True)

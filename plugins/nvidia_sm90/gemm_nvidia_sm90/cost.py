@@ -19,6 +19,11 @@ from gemm_nvidia_sm90.jobs import MOST_OWNERS
 
 Array = NDArray[Any]
 
+#: A band of tiles is about this many rows of A: a square's side, for the tiles that run at once.
+BAND_LINES = 2048
+#: Leaving a piece of a tile in scratch memory takes about as long as this many slabs.
+PIECE_SLABS = 8
+
 _SUM_BYTES = 4
 
 
@@ -47,69 +52,75 @@ class Rates:
     """Fitted to the times of many tilings on many shapes, on an H100. Units are µs and bytes."""
 
     #: Tensor-core cycles in a µs, under the power cap.
-    clock: float = 1380.0
+    clock: float = 1370.0
     #: The clock rises by this much of the share of SMs that are idle.
-    spare_power: float = 0.222
+    spare_power: float = 0.672
     #: The cycles that a promoted wgmma's additions and waits take, beside its own.
-    promotion: float = 227.0
+    promotion: float = 226.0
     #: Bytes in a µs: through one SM's shared memory, into one SM, out of L2 in all, and as a share of
     #: DRAM's peak.
-    shared: float = 354e3
-    sm_feed: float = 110e3
-    l2: float = 3.53e6
-    dram: float = 1.05
+    shared: float = 274e3
+    sm_feed: float = 102e3
+    l2: float = 3.72e6
+    dram: float = 1.01
     #: DRAM is this much slower for each SM that does not draw on it, as a share of all SMs.
-    idle: float = 0.182
+    idle: float = 0.404
     #: From a stage's release until it is full again.
-    latency: float = 1.34
+    latency: float = 1.43
     #: The share of L2's time that adds to DRAM's.
-    contention: float = 0.0512
+    contention: float = 0.0789
     #: The same for each further block that a stage's release must reach.
-    multicast_latency: float = 0.0216
+    multicast_latency: float = 0.00837
     #: The producer's turn at one stage.
-    turn: float = 0.187
+    turn: float = 0.192
     #: Tiles of 192 and of 256 rows take this much longer than their wgmmas, as they draw more power.
-    rows_192: float = 0.00414
-    rows_256: float = 0.0128
+    rows_192: float = 0.000574
+    rows_256: float = 0.0145
     #: A ring of under four slabs cannot ride out a miss in L2, and loses this share.
-    shallow: float = 0.0185
+    shallow: float = 0.0199
     #: A slab in which TMA must zero-fill part of a box.
-    fill: float = 0.986
-    #: The share of their bytes that the larger and the smaller operand cost L2 when several clusters load them.
-    merged_larger: float = 0.25
-    merged_smaller: float = 0.128
+    fill: float = 1.04
+    #: The share of their bytes that the larger and the smaller operand cost L2, when many clusters load them.
+    merged_larger: float = 0.285
+    merged_smaller: float = 0.123
     #: How sharply the slowest resource takes over from the others.
-    sharpness: float = 8.41
+    sharpness: float = 11.9
     #: The share of L2's time that shows even when L2 is not the limit, as it draws on the same power.
-    l2_power: float = 0.0133
-    launch: float = 1.38
+    l2_power: float = 0.0238
+    #: The further share of it that shows when neighbouring clusters multicast the same lines.
+    crowded: float = 0.0267
+    launch: float = 0.563
     #: For each block of a cluster beyond the first.
-    cluster: float = 0.0319
-    #: What a launch saves if its blocks are thin enough to start beside those of the one before.
-    early: float = 0.121
+    cluster: float = 0.0401
+    #: What a launch saves by starting beside the one before: on the same SMs, or on those that it left empty.
+    early: float = 0.122
+    half_empty: float = 0.0127
     #: The end of a tile.
-    tile: float = 0.348
+    tile: float = 0.787
     #: Bytes in a µs out of one SM: staged, and straight from registers.
-    staged_store: float = 89.5e3
-    direct_store: float = 52.6e3
+    staged_store: float = 100e3
+    direct_store: float = 27e3
     #: The cost of transposing an output, as a share of storing it.
-    transposing: float = 0.131
+    transposing: float = 0.0787
     #: The same for a tile whose rows end within a cache line.
-    ragged: float = 0.222
-    ragged_tile: float = 0.199
+    ragged: float = 0.144
+    ragged_tile: float = 0.228
     #: A sum within a cluster, and one in a second launch: the time to start each, and its bytes in a µs.
-    split: float = 0.311
-    exchange: float = 16.3e3
-    finish: float = 2.38
-    partials: float = 1.48e6
+    split: float = 0.171
+    exchange: float = 17.8e3
+    finish: float = 3.34
+    partials: float = 1.17e6
     #: Adding up a tile's pieces: the time to start, and bytes in a µs through one SM.
-    pieces: float = 3.8
-    piece_bytes: float = 54.8e3
-    #: Helpers run at another K than the owners, share less in L2, and so take this much longer.
-    helping: float = 0.00803
+    pieces: float = 3.33
+    piece_bytes: float = 64.8e3
 
 
 RATES = Rates()
+
+
+def starts_beside(tile_m: Any, tile_n: Any, slabs: Any) -> Any:
+    """Whether a block is so brief that it should take half an SM, and let the next launch start beside it."""
+    return (tile_m == MMA_ROWS) & (tile_n <= 32) & (slabs <= 12)
 
 
 def estimate(
@@ -118,7 +129,8 @@ def estimate(
     """The time of each tiling, in µs. Repacking is left out, since it is the same for all."""
     work = _Work.of(spec, traits, t, sm_count)
     launch = rates.launch + rates.cluster * (t.cluster_m * t.cluster_n * t.split - 1)
-    launch -= rates.early * ((t.tile_m == MMA_ROWS) & (t.tile_n <= 32) & (t.split >= 4))
+    launch -= rates.early * np.where(starts_beside(t.tile_m, t.tile_n, work.tile_slabs), work.waves == 1, 0)
+    launch -= rates.half_empty * (2 * work.tiles <= sm_count)
     mainloop = _mainloop(spec, traits, t, work, dram_bytes_per_us, rates)
     time: Array = launch + mainloop + _tile_ends(spec, traits, t, work, rates) + _sums(spec, t, work, rates)
     return time
@@ -160,7 +172,9 @@ def _last_wave(tiles: Array, tile_slabs: Array, t: Tilings) -> tuple[Array, Arra
     )
     tail = np.maximum(tile_slabs - owners * piece, 0)
     tails_each = np.ceil(tiles / np.maximum(t.resident - owners * tiles, 1))
-    return np.maximum(np.minimum(piece, tile_slabs), tails_each * tail), owners + (tail > 0)
+    return np.maximum(
+        np.minimum(piece, tile_slabs), tails_each * (tail + PIECE_SLABS * (tail > 0))
+    ), owners + (tail > 0)
 
 
 def _mainloop(spec: Spec, traits: Traits, t: Tilings, work: _Work, dram_peak: float, rates: Rates) -> Array:
@@ -175,7 +189,6 @@ def _mainloop(spec: Spec, traits: Traits, t: Tilings, work: _Work, dram_peak: fl
     tensor *= 1 + rates.shallow * (t.ring_slabs < 4)
     if not traits.promoted:
         tensor *= 1 + rates.rows_192 * (t.tile_m == 192) + rates.rows_256 * (t.tile_m == 256)
-    tensor *= 1 + rates.helping * (work.pieces > 1) / work.waves
 
     a_bytes, a_fills = _panel(spec.m, t.tile_m, t.a_lines, t.cluster_n, traits.a_k_major)
     b_bytes, b_fills = _panel(spec.n, t.tile_n, t.b_lines, t.cluster_m, traits.b_k_major)
@@ -197,8 +210,17 @@ def _mainloop(spec: Spec, traits: Traits, t: Tilings, work: _Work, dram_peak: fl
     dram = stream * (1 + rates.idle * work.idle) + rates.contention * l2
 
     resources = np.stack([tensor, edge_tile, feed, shared, ring, turns, l2, dram])
-    time: Array = np.linalg.norm(resources, rates.sharpness, axis=0) + rates.l2_power * l2
+    time: Array = np.linalg.norm(resources, rates.sharpness, axis=0)
+    time += rates.l2_power * l2 + rates.crowded * _crowding(spec, t, work) * l2 * (l2 / time)
     return time
+
+
+def _crowding(spec: Spec, t: Tilings, work: _Work) -> Array:
+    """Up to 1, where many neighbouring clusters all multicast the same lines."""
+    runs_down = spec.n < spec.m and spec.n <= BAND_LINES
+    sharers, neighbours = (t.cluster_n, work.columns) if runs_down else (t.cluster_m, work.rows)
+    crowding: Array = (sharers > 1) * (1 - 1 / neighbours) ** 2
+    return crowding
 
 
 def _tile_ends(spec: Spec, traits: Traits, t: Tilings, work: _Work, rates: Rates) -> Array:
@@ -219,7 +241,7 @@ def _tile_ends(spec: Spec, traits: Traits, t: Tilings, work: _Work, rates: Rates
 
 
 def _sums(spec: Spec, t: Tilings, work: _Work, rates: Rates) -> Array:
-    """Adding up ranges of K: in a cluster, where each wave is a new start, in a second launch, or in pieces."""
+    """Adding up ranges of K: in a cluster, where each wave starts anew, in a second launch, or in pieces."""
     tile_bytes = t.tile_m * t.tile_n * _SUM_BYTES
     exchange = tile_bytes * (1 - 1 / t.split) / rates.exchange
     in_cluster = work.waves * (rates.split + exchange) + (work.waves - 1) * rates.launch

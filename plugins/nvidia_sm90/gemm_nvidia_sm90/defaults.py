@@ -11,6 +11,7 @@ from gemm import Spec, Unsupported
 from gemm_nvidia_common import NvidiaDevice, ceil_div
 from gemm_nvidia_common.lowering import lower
 from gemm_nvidia_sm90.config import Config
+from gemm_nvidia_sm90.cost import BAND_LINES, starts_beside
 from gemm_nvidia_sm90.geometry import (
     SLICE_REGISTERS,
     SWIZZLE_BYTES,
@@ -45,8 +46,6 @@ DRAFT = Config(
     start_early=True,
 )
 
-#: A band of tiles is about this many rows of A: a square's side, for the tiles that run at once.
-_BAND_LINES = 2048
 #: With no more rows or columns than this, a product streams its other operand from DRAM.
 _STREAMING_LINES = 128
 #: What all its blocks together then draw into L2, ahead of the wait for the kernel before.
@@ -95,7 +94,7 @@ def _store(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, An
 def _depth(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any]:
     """A thin stage is made deeper: the producer has fewer turns to take, and DRAM serves longer runs."""
     is_thin = geometry.stage_bytes <= THIN_SLAB_BYTES and not geometry.config.stream_k
-    return {"slabs": 2 if is_thin and _steps(geometry, spec) >= 6 else 1}
+    return {"slabs": 2 if is_thin and _steps(geometry, spec) >= 5 else 1}
 
 
 def _staging(geometry: Geometry, *_: object) -> dict[str, Any]:
@@ -122,8 +121,14 @@ def _overlap(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, 
     A longer one loses more than that gains, whenever two of its own blocks land on one SM.
     """
     config, half = geometry.config, _with(geometry, blocks_per_sm=2)
-    is_thin = config.tile_m == 64 and config.tile_n <= 32 and config.split >= 4 and half.most_stages >= 4
-    if is_thin and half.spare_registers >= 0 and half.barriers_offset <= half.shared_budget:
+    slabs = ceil_div(spec.k, geometry.traits.slab_k * config.split * config.parts)
+    is_brief = not config.persistent and starts_beside(config.tile_m, config.tile_n, slabs)
+    if (
+        is_brief
+        and half.most_stages >= 4
+        and half.spare_registers >= 0
+        and half.barriers_offset <= half.shared_budget
+    ):
         return {"blocks_per_sm": 2}
     return {}
 
@@ -149,9 +154,9 @@ def _lead(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any
 def _locality(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any]:
     """Tiles that share the larger operand's lines run at the same time, if they are few enough."""
     config, (_, columns) = geometry.config, geometry.grid(spec)
-    down = spec.m > spec.n and columns * config.tile_n * config.cluster_n <= _BAND_LINES
+    down = spec.m > spec.n and columns * config.tile_n * config.cluster_n <= BAND_LINES
     lines = config.tile_n * config.cluster_n if down else config.tile_m * config.cluster_m
-    return {"down": down, "band": max(1, _BAND_LINES // lines)}
+    return {"down": down, "band": max(1, BAND_LINES // lines)}
 
 
 _RULES: tuple[Callable[[Geometry, Spec, NvidiaDevice], dict[str, Any]], ...] = (

@@ -9,14 +9,15 @@ from dataclasses import dataclass
 
 from gemm import DType, Spec, Unsupported
 from gemm.contract import Order
-from gemm_nvidia_common import Card, ceil_div, round_up, storable_order
+from gemm_nvidia_common import Card, ceil_div, round_up
+from gemm_nvidia_common.panels import SWIZZLE_BYTES as SWIZZLE_BYTES
+from gemm_nvidia_common.panels import Panel
+from gemm_nvidia_common.slices import SLICE_BYTES, output_order, store_paths
 from gemm_nvidia_sm90.config import Config, Store
 
 WARP_THREADS = 32
 WARPGROUP_THREADS = 128
 MMA_ROWS = 64
-SWIZZLE_BYTES = 128
-SLICE_BYTES = MMA_ROWS * SWIZZLE_BYTES
 SLICE_REGISTERS = SLICE_BYTES // WARPGROUP_THREADS // 4
 MAX_STAGES = 32
 MAX_CLUSTER = 8
@@ -44,9 +45,9 @@ class Traits:
     a_k_major: bool
     b_k_major: bool
     promoted: bool
-    #: D's order if it has one, and whether TMA can store to it.
+    #: D's order if it has one, and the paths that can write it, fastest first.
     d_order: Order | None
-    d_direct: bool
+    stores: tuple[Store, ...]
     #: Registers that a consumer needs beside its sums, for addresses and for the epilogue.
     working_registers: int
 
@@ -54,17 +55,9 @@ class Traits:
     def slab_k(self) -> int:
         return SWIZZLE_BYTES // self.a_type.itemsize
 
-    @property
-    def stores(self) -> tuple[Store, ...]:
-        """The paths that can write D, fastest first."""
-        if self.d_order is None or (self.d_order == "c" and self.output.itemsize != 2):
-            return ("direct",)
-        return ("tma", "vector", "direct") if self.d_direct else ("vector", "direct")
-
 
 def traits_of(spec: Spec) -> Traits:
     """For a spec whose A and B are ready for TMA."""
-    storable = storable_order(spec.d)
     return Traits(
         spec.a.dtype,
         spec.b.dtype,
@@ -72,8 +65,8 @@ def traits_of(spec: Spec) -> Traits:
         a_k_major=spec.a.layout.is_direct("r", spec.a.dtype.itemsize),
         b_k_major=spec.b.layout.is_direct("c", spec.b.dtype.itemsize),
         promoted=spec.a.dtype.is_fp8 and spec.precision != "fast",
-        d_order=storable or spec.d.layout.order,
-        d_direct=bool(storable),
+        d_order=output_order(spec.d),
+        stores=store_paths(spec.d),
         working_registers=_working_registers(spec),
     )
 
@@ -109,16 +102,16 @@ class Geometry:
         return self.config.slabs * self.traits.slab_k
 
     @property
-    def a_lines(self) -> int:
-        return self._lines(self.config.tile_m, self.traits.a_k_major, self.config.cluster_n)
+    def a(self) -> Panel:
+        return Panel(
+            self.config.tile_m, self.traits.a_k_major, self.config.cluster_n, self.traits.a_type.itemsize
+        )
 
     @property
-    def b_lines(self) -> int:
-        return self._lines(self.config.tile_n, self.traits.b_k_major, self.config.cluster_m)
-
-    def _lines(self, needed: int, k_major: bool, sharers: int) -> int:
-        """Each block's share of a K-major panel is whole swizzle atoms. An MN-major one is whole boxes."""
-        return round_up(needed, 8 * sharers if k_major else self.traits.slab_k)
+    def b(self) -> Panel:
+        return Panel(
+            self.config.tile_n, self.traits.b_k_major, self.config.cluster_m, self.traits.b_type.itemsize
+        )
 
     @property
     def slice_columns(self) -> int:
@@ -188,7 +181,7 @@ class Geometry:
 
     @property
     def stage_bytes(self) -> int:
-        return self.config.slabs * (self.a_lines + self.b_lines) * SWIZZLE_BYTES
+        return self.config.slabs * (self.a.lines + self.b.lines) * SWIZZLE_BYTES
 
     @property
     def staging_bytes(self) -> int:

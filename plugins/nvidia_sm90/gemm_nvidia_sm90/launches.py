@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -16,18 +15,15 @@ from gemm_nvidia_common import (
     Product,
     Program,
     Struct,
-    TensorMap,
-    batch_axes,
     ceil_div,
     check_count,
     epilogue_arguments,
     epilogue_parameters,
-    input_map,
-    output_map,
     schedule_argument,
     wait_parameters,
 )
-from gemm_nvidia_sm90.geometry import MMA_ROWS, Geometry
+from gemm_nvidia_common.slices import slice_maps
+from gemm_nvidia_sm90.geometry import Geometry
 from gemm_nvidia_sm90.jobs import Jobs
 from gemm_nvidia_sm90.wgmma import wgmma_parameters
 
@@ -70,7 +66,7 @@ def _main_launch(lowered: Lowered, geometry: Geometry, jobs: Jobs) -> Launch:
     writes = config.held + (config.held < geometry.slices)
     arguments = Struct.of(
         *_inputs(product, geometry, jobs),
-        *_output_maps(product, geometry),
+        slice_maps(product, config.tile_n, config.store),
         epilogue_arguments(product),
         schedule_argument(*geometry.grid(spec), spec.batch, config.band, config.down),
         jobs.argument(Address("scratch", lowered.scratch_bytes)),
@@ -103,8 +99,8 @@ def _parameters(spec: Spec, geometry: Geometry) -> dict[str, object]:
         "SPLIT": config.split,
         "PERSISTENT": config.persistent,
         "STREAM_K": config.stream_k > 0,
-        "A_LINES": geometry.a_lines,
-        "B_LINES": geometry.b_lines,
+        "A_LINES": geometry.a.lines,
+        "B_LINES": geometry.b.lines,
         "A_K_MAJOR": traits.a_k_major,
         "B_K_MAJOR": traits.b_k_major,
         "A_EVICTION": "first" if config.streamed == "a" else "normal",
@@ -124,39 +120,15 @@ def _parameters(spec: Spec, geometry: Geometry) -> dict[str, object]:
     return macros | wait_parameters() | epilogue_parameters(spec) | wgmma_parameters(traits, config.tile_n)
 
 
-def _inputs(product: Product, geometry: Geometry, jobs: Jobs) -> Iterator[Struct]:
-    """An `Input` for A and for B. A box is one block's share of a panel, as `PanelShare` walks it."""
-    spec, config, traits = product.spec, geometry.config, geometry.traits
+def _inputs(product: Product, geometry: Geometry, jobs: Jobs) -> tuple[Struct, Struct]:
+    """With the number of clusters in the first wave that read the same lines of each."""
+    spec, config = product.spec, geometry.config
     rows, columns = geometry.grid(spec)
     across = min(config.band, columns if config.down else rows)
-    along = ceil_div(jobs.clusters, across)
-    readers = {
-        "a": min(columns, across if config.down else along),
-        "b": min(rows, along if config.down else across),
-    }
-    for slot, by_k, k_major, tile, panel, sharers in (
-        ("a", spec.a, traits.a_k_major, config.tile_m, geometry.a_lines, config.cluster_n),
-        ("b", spec.b.transposed(), traits.b_k_major, config.tile_n, geometry.b_lines, config.cluster_m),
-    ):
-        lines = by_k.layout.rows
-        box_rows = (panel if k_major else traits.slab_k) // sharers
-        edge_lines = ((lines - 1) % tile + 1) % box_rows if k_major else 0
-        operand, address = by_k if k_major else by_k.transposed(), product.addresses[slot]
-        yield Struct.of(
-            *(input_map(operand, address, (traits.slab_k, height)) for height in (box_rows, edge_lines)),
-            np.int32(lines),
-            np.int32(edge_lines),
-            *(np.int32(stride != 0) for stride in batch_axes(by_k.layout.strides[:-2], 0)),
-            np.int32(min(readers[slot], _MOST_READERS)),
-        )
-
-
-def _output_maps(product: Product, geometry: Geometry) -> Iterator[TensorMap | Struct]:
-    """One map whose box is a whole slice, and one for the narrower slice that may end a tile."""
-    d, tile_n = product.spec.d, geometry.config.tile_n
-    is_transposed = geometry.traits.d_order == "c"
-    whole = geometry.slice_columns if tile_n >= geometry.slice_columns else 0
-    for width in (whole, tile_n % geometry.slice_columns) if geometry.config.store == "tma" else (0, 0):
-        box = (MMA_ROWS, width) if is_transposed else (width, MMA_ROWS)
-        operand = d.transposed() if is_transposed else d
-        yield output_map(operand, product.addresses["d"], box)
+    along = min(ceil_div(jobs.clusters, across), _MOST_READERS)
+    return (
+        geometry.a.argument(spec.a, product.addresses["a"], min(columns, across if config.down else along)),
+        geometry.b.argument(
+            spec.b.transposed(), product.addresses["b"], min(rows, along if config.down else across)
+        ),
+    )

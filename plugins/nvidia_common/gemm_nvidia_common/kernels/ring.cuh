@@ -16,15 +16,16 @@ template <int stages> struct Ring {
   INLINE ptx::Mbarrier full() const { return {barriers + stage * ptx::Mbarrier::bytes}; }
   INLINE ptx::Mbarrier empty() const { return {barriers + (stages + stage) * ptx::Mbarrier::bytes}; }
 
-  INLINE void init(int releases) const {
+  INLINE void init(int releases, int producers = 1) const {
 #pragma unroll
     for (int index = 0; index < stages; ++index) {
-      Ring{barriers, index}.full().init(1);
+      Ring{barriers, index}.full().init(producers);
       Ring{barriers, index}.empty().init(releases);
     }
   }
 
   INLINE void wait_until_full() const { full().wait(lap_parity); }
+  INLINE void wait_until_full_bounded() const { full().wait_bounded(lap_parity); }
 
   // For the release of the lap before. On the first lap there is none, and this passes at once.
   INLINE void wait_until_empty() const { empty().wait_bounded(lap_parity ^ 1); }

@@ -28,6 +28,8 @@ template <class IfTrue, class IfFalse> struct Choice<false, IfTrue, IfFalse> { u
 template <bool condition, class IfTrue, class IfFalse> using Either = typename Choice<condition, IfTrue, IfFalse>::Type;
 
 constexpr int warp_threads = 32;
+constexpr int warpgroup_warps = 4;
+constexpr int warpgroup_threads = warpgroup_warps * warp_threads;
 constexpr int vector_bytes = 16;
 
 constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }

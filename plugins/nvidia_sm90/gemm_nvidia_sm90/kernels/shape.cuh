@@ -1,17 +1,13 @@
 // The kernel's compile-time shape. `geometry.py` works out every size, and passes them in as macros.
 #pragma once
-#include "epilogue.cuh"
 #include "last_wave.cuh"
-#include "ptx/tma.cuh"
+#include "panel.cuh"
 #include "ring.cuh"
+#include "slices.cuh"
 
 using Sum = GEMM_SUM;
 
-constexpr int warpgroup_warps = 4;
-constexpr int warpgroup_threads = warpgroup_warps * warp_threads;
-constexpr int mma_rows = 64;      // of one wgmma
-constexpr int mma_k_bytes = 32;   // its depth, whatever the element type
-constexpr int group_columns = 8;  // a thread holds 4 sums for each such group: 2 rows by 2 columns
+constexpr int mma_rows = 64;  // of one wgmma
 
 constexpr int tile_m = GEMM_TILE_M, tile_n = GEMM_TILE_N;
 constexpr int consumers = GEMM_CONSUMERS;                      // warpgroups, each with its own rows
@@ -20,10 +16,7 @@ constexpr int groups = tile_n / group_columns;
 constexpr int consumer_threads = consumers * warpgroup_threads;
 static_assert(strips * consumers * mma_rows == tile_m && groups * group_columns == tile_n);
 
-// A stage holds `slabs` slabs. A slab is 128 bytes of K, the width of the swizzle, for A and then for B.
-constexpr int element_bytes = GEMM_ELEMENT_BYTES;
-constexpr int swizzle_bytes = 128;
-constexpr int slab_k = swizzle_bytes / element_bytes;
+// A stage holds `slabs` slabs, each a panel of A and then one of B.
 constexpr int slabs = GEMM_SLABS;
 constexpr int stages = GEMM_STAGES;
 
@@ -35,17 +28,6 @@ constexpr int cluster_blocks = cluster_m * cluster_n * split;
 constexpr bool persistent = GEMM_PERSISTENT, stream_k = GEMM_STREAM_K;
 static_assert(persistent ? split == 1 : !stream_k);
 
-// One operand's part of a slab. A line is a row of A or a column of B.
-template <int line_count, bool is_k_major, int sharer_count, ptx::Eviction eviction_policy, int slab_offset>
-struct Panel {
-  static constexpr int lines = line_count;
-  static constexpr bool k_major = is_k_major;   // whether K is the contiguous axis
-  static constexpr int sharers = sharer_count;  // blocks that need it, and that each load a share
-  static constexpr ptx::Eviction eviction = eviction_policy;
-  static constexpr int offset = slab_offset;
-  static constexpr int bytes = lines * swizzle_bytes;
-  static_assert(k_major ? lines % (8 * sharers) == 0 : element_bytes == 2 && lines % slab_k == 0);
-};
 using PanelA = Panel<GEMM_A_LINES, GEMM_A_K_MAJOR, cluster_n, ptx::Eviction::GEMM_A_EVICTION, 0>;
 using PanelB = Panel<GEMM_B_LINES, GEMM_B_K_MAJOR, cluster_m, ptx::Eviction::GEMM_B_EVICTION, PanelA::bytes>;
 constexpr int slab_bytes = PanelA::bytes + PanelB::bytes;
@@ -59,22 +41,10 @@ static_assert(barriers_offset + Ring<stages>::barrier_bytes + ptx::Mbarrier::byt
 // Named barriers: one for each consumer, and one for each pair of neighbours.
 constexpr int own_barrier = 1, turn_barrier = own_barrier + consumers;
 
-enum class Store { tma, vector, direct };
-constexpr Store store_path = Store::GEMM_STORE;
-
-// A or B, as the producer loads it.
-struct Input {
-  TensorMap map;
-  TensorMap edge_map;  // for a box of only `edge_lines`, if that is not 0
-  int lines, edge_lines;
-  int batched[2];  // 0 along a batch axis on which the operand is broadcast, and otherwise 1
-  int readers;     // clusters of the first wave that read the same lines
-};
-
 // `launches.py` fills this in.
 struct Arguments {
   Input a, b;
-  TensorMap d, narrow_d;  // for Store::tma: a whole slice, and a narrower one that ends the tile
+  SliceMaps d;
   EpilogueArguments epilogue;
   Schedule schedule;
   LastWave last_wave;
@@ -84,15 +54,7 @@ struct Arguments {
   int lead_steps;   // by which each consumer finishes a tile ahead of the next one, or 0
   int slice_steps;  // between the writes of two held slices
 
-  INLINE void prefetch_maps() const {
-    ptx::prefetch_map(a.map);
-    ptx::prefetch_map(b.map);
-    if (a.edge_lines) ptx::prefetch_map(a.edge_map);
-    if (b.edge_lines) ptx::prefetch_map(b.edge_map);
-    constexpr int row_bytes = tile_n * sizeof(Epilogue::Output);
-    if constexpr (store_path == Store::tma && row_bytes >= swizzle_bytes) ptx::prefetch_map(d);
-    if constexpr (store_path == Store::tma && row_bytes % swizzle_bytes != 0) ptx::prefetch_map(narrow_d);
-  }
+  INLINE void prefetch_maps() const { a.prefetch_maps(), b.prefetch_maps(), d.prefetch<tile_n>(); }
 };
 
 // A block's place in its cluster.

@@ -8,6 +8,8 @@ INLINE SharedAddress shared_base() {
   return __cvta_generic_to_shared(dynamic_shared);
 }
 
+constexpr int swizzle_bytes = 128;  // the widest
+
 // Where TMA keeps the byte at `offset` in a box whose rows are `row_bytes` long. Rows of 32, 64 and 128 bytes
 // are swizzled, which spreads each 16-byte column over the banks. Other lengths cannot be.
 constexpr u32 swizzled(u32 offset, int row_bytes) {

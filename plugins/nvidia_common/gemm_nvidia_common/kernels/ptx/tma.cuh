@@ -67,6 +67,24 @@ INLINE void multicast_box(const TensorMap& map, BoxOrigin at, SharedAddress to, 
                ::GEMM_BOX_OPERANDS(map, at), "r"(to), "r"(done.address), "h"(blocks), "l"(policy) : "memory");
 }
 
+// A barrier that belongs to either block of a pair, on Blackwell. Under multicast, each receiver's bytes count on
+// the barrier of the same member of its own pair.
+struct PairMbarrier {
+  SharedAddress address;
+};
+
+INLINE void load_box(const TensorMap& map, BoxOrigin at, SharedAddress to, PairMbarrier done) {
+  asm volatile("cp.async.bulk.tensor.4d.cta_group::2.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%5], [%0, {%1, %2, %3, %4}], [%6];"
+               ::GEMM_BOX_OPERANDS(map, at), "r"(to), "r"(done.address) : "memory");
+}
+
+INLINE void multicast_box(const TensorMap& map, BoxOrigin at, SharedAddress to, PairMbarrier done, u16 blocks) {
+  asm volatile("cp.async.bulk.tensor.4d.cta_group::2.shared::cluster.global.mbarrier::complete_tx::bytes"
+               ".multicast::cluster [%5], [%0, {%1, %2, %3, %4}], [%6], %7;"
+               ::GEMM_BOX_OPERANDS(map, at), "r"(to), "r"(done.address), "h"(blocks) : "memory");
+}
+
 // Clips at the edges of the matrix, but only in whole 16-byte units of a row.
 INLINE void store_box(const TensorMap& map, BoxOrigin at, SharedAddress from) {
   asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"

@@ -1,0 +1,198 @@
+"""Allocating tensor memory, loading from it, and its fences."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+
+from gemm_emulator import spaces
+from gemm_emulator.cluster import Block
+from gemm_emulator.decoder import Form, elements, instruction
+from gemm_emulator.errors import Hazard, UnsupportedPtx
+from gemm_emulator.instructions.convergence import WHOLE_WARPS, need_aligned
+from gemm_emulator.lanes import EVERY_BYTE, ONE_WARP, WARP, WIDTH, by_warp, lanes_where
+from gemm_emulator.program import Action, Gate, Step
+from gemm_emulator.scalars import B32, Array
+from gemm_emulator.spaces import take_space
+from gemm_emulator.tensor_memory import COLUMNS, LANE_SHIFT
+from gemm_emulator.warpgroup import Warpgroup
+
+#: For each shape: the registers of one repetition, and the lane and column of thread t's register r.
+_SHAPES: dict[str, tuple[int, Callable[[Array, Array], tuple[Array, Array]]]] = {
+    "32x32b": (1, lambda t, r: (t, r)),
+    "16x64b": (1, lambda t, r: (t // 4 + t % 2 * 8, t // 2 % 2 + 2 * r)),
+    "16x128b": (2, lambda t, r: (t // 4 + r % 2 * 8, t % 4 + r // 2 * 4)),
+    "16x256b": (4, lambda t, r: (t // 4 + r // 2 % 2 * 8, t % 4 * 2 + r % 2 + r // 4 * 8)),
+}
+
+
+def take_group_size(form: Form) -> int:
+    return int(form.match(r"cta_group::([12])")[1])
+
+
+def members_of(group: Warpgroup, size: int) -> list[Block]:
+    """The warpgroup's block, or the two of its pair."""
+    leader = group.block.rank // size * size
+    if len(blocks := group.cluster.blocks[leader : leader + size]) < size:
+        raise Hazard("illegal instruction", f"{group.block} has no peer in its cluster to make a pair with")
+    return blocks
+
+
+def _collective(form: Form, action: Callable[[Warpgroup, int, list[Block]], None]) -> list[Step]:
+    """A warp of each block of a pair takes part. A card may or may not make the first wait for the second. So here
+    it always waits, which finds the deadlocks, and learns nothing by it, which finds the races."""
+    need_aligned(form)
+    size, name = take_group_size(form), form.name
+
+    def arrive(group: Warpgroup, lanes: int) -> None:
+        for warp, part in by_warp(lanes):
+            if part != ONE_WARP << WARP * warp:
+                raise Hazard("illegal instruction", "it needs all 32 threads of a warp, and some are absent")
+            for block in members_of(group, size):
+                if block is not group.block and name == "tcgen05.alloc":
+                    block.check_started(group, group.warps(part))
+            group.block.collectives[name] += 1
+
+    def ready(group: Warpgroup, lanes: int) -> int:
+        own = group.block.collectives[name]
+        return lanes if all(block.collectives[name] >= own for block in members_of(group, size)) else 0
+
+    def act(group: Warpgroup, lanes: int) -> None:
+        for _, part in by_warp(lanes):
+            action(group, part, members_of(group, size))
+
+    return [
+        Step(arrive, WHOLE_WARPS),
+        Step(act, Gate(ready, lambda group, lanes: f"the peer block's {name}")),
+    ]
+
+
+def _column_count(group: Warpgroup, slot: int, lanes: int) -> int:
+    count = group.uniform(slot, lanes, "the number of columns")
+    if count & count - 1 or not 32 <= count <= COLUMNS:
+        raise Hazard(
+            "tensor memory", f"the number of columns must be a power of two from 32 to 512, not {count}"
+        )
+    return count
+
+
+@instruction("tcgen05.alloc")
+def _allocate(form: Form) -> list[Step]:
+    space = take_space(form, "shared")
+    form.scalar("b32")
+    where, amount = form.expect(2)
+    operand, columns = form.address(where), form.source(amount, B32)
+
+    def action(group: Warpgroup, lanes: int, _: list[Block]) -> None:
+        memory, count, warp = (
+            group.block.tensor_memory,
+            _column_count(group, columns, lanes),
+            group.warps(lanes)[0],
+        )
+        if not memory.may_allocate:
+            raise Hazard("tensor memory", f"{group.block} has relinquished its right to allocate")
+        if count > memory.smallest_allocation:
+            raise Hazard("tensor memory", f"{count} columns are more than the allocation before had")
+        if (first := memory.free_place(count)) is None:
+            raise Hazard("deadlock", f"{memory} has no {count} free columns")
+        memory.allocations[first], memory.smallest_allocation = count, count
+        memory.undefined[:, first : first + count] = True
+        memory.allocator = group.clocks.read + warp, int(group.clocks.stamp(warp, group.pc))
+        address = np.full((WIDTH, 1), first, np.uint32).view(np.uint8)
+        spaces.store(group, lanes & -lanes, space, group.address(operand, lanes), address, None)
+        group.clocks.tick([warp])
+
+    return _collective(form, action)
+
+
+@instruction("tcgen05.dealloc")
+def _free(form: Form) -> list[Step]:
+    form.scalar("b32")
+    address, columns = (form.source(operand, B32) for operand in form.expect(2))
+
+    def action(group: Warpgroup, lanes: int, blocks: list[Block]) -> None:
+        first, count = group.uniform(address, lanes, "an address"), _column_count(group, columns, lanes)
+        own, warp = group.block.tensor_memory, group.warps(lanes)[0]
+        if own.allocations.get(first) != count:
+            raise Hazard("tensor memory", f"{own} has no allocation of {count} columns at {first:#x}")
+        for memory in (block.tensor_memory for block in blocks):
+            if not memory.allocator or memory.allocator[1] > group.clocks.now[warp, memory.allocator[0]]:
+                raise Hazard("race", f"nothing orders this freeing after the allocation of {memory}")
+            memory.check_idle(warp, slice(first, first + count))
+        del own.allocations[first]
+
+    return _collective(form, action)
+
+
+@instruction("tcgen05.relinquish_alloc_permit")
+def _relinquish(form: Form) -> list[Step]:
+    def action(group: Warpgroup, lanes: int, _: list[Block]) -> None:
+        group.block.tensor_memory.may_allocate = False
+
+    return _collective(form, action)
+
+
+@lru_cache(maxsize=64)
+def _cells(shape: str, registers: int) -> tuple[Array, Array]:
+    """`[register, thread]` of the lanes and of the columns."""
+    register, thread = np.indices((registers, WARP))
+    return _SHAPES[shape][1](thread, register)
+
+
+@instruction("tcgen05.ld")
+def _load(form: Form) -> Step:
+    need_aligned(form)
+    form.scalar("b32")
+    shape, repeats = form.need(*_SHAPES), int(form.match(r"x(1|2|4|8|16|32|64|128)")[1])
+    targets, where = form.expect(2)
+    slots, operand = [form.destination(part, B32) for part in elements(targets)], form.address(where)
+    if len(slots) != repeats * _SHAPES[shape][0]:
+        raise UnsupportedPtx(f".{shape}.x{repeats} does not fill {len(slots)} registers")
+    down, right = _cells(shape, len(slots))
+    height, width = int(down.max()) + 1, int(right.max()) + 1
+
+    def action(group: Warpgroup, lanes: int) -> None:
+        memory, clocks = group.block.tensor_memory, group.clocks
+        values, undefined = np.zeros((len(slots), WIDTH), np.uint32), np.zeros((len(slots), WIDTH), np.bool_)
+        for number, part in by_warp(lanes):
+            address = group.uniform(operand.base, part, "a tensor memory address") + operand.offset
+            (lane, column), warp = divmod(address, 1 << LANE_SHIFT), group.first_warp + number
+            if lane % height or lane // WARP != number:
+                reach = f"lanes {number * WARP} to {number * WARP + WARP - 1}"
+                raise Hazard(
+                    "out of bounds", f"this warp reaches {reach} of tensor memory, not {height} from {lane}"
+                )
+            memory.load(warp, memory.columns(column, width), group.tensor_loads[number].time - group.pc)
+            if "tcgen05.wait" in group.grid.excused:
+                clocks.learn(warp, clocks.tensor_loaded + warp, group.tensor_loads[number].close())
+            threads, cells = slice(number * WARP, (number + 1) * WARP), (lane + down, column + right)
+            values[:, threads], undefined[:, threads] = memory.cells[cells], memory.undefined[cells]
+        is_clean = not undefined.any()
+        for slot, value, bad in zip(slots, values, undefined, strict=True):
+            group.write(slot, lanes, value, 0 if is_clean else lanes_where(bad) * EVERY_BYTE)
+
+    return Step(action, WHOLE_WARPS)
+
+
+@instruction("tcgen05.wait::ld")
+def _wait(form: Form) -> Step:
+    need_aligned(form)
+
+    def action(group: Warpgroup, lanes: int) -> None:
+        for number, _ in by_warp(lanes):
+            warp = group.first_warp + number
+            group.clocks.learn(warp, group.clocks.tensor_loaded + warp, group.tensor_loads[number].close())
+
+    return Step(action, WHOLE_WARPS)
+
+
+@instruction("tcgen05.fence::before_thread_sync")
+def _fence_before(form: Form) -> Action:
+    return lambda group, lanes: group.clocks.fence_tensor_before(group.warps(lanes))
+
+
+@instruction("tcgen05.fence::after_thread_sync")
+def _fence_after(form: Form) -> Action:
+    return lambda group, lanes: group.clocks.fence_tensor_after(group.warps(lanes))

@@ -1,0 +1,97 @@
+"""One block's tensor memory: its cells, who owns its columns, and races between MMAs and loads."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gemm_emulator.errors import Hazard
+from gemm_emulator.scalars import Array
+
+if TYPE_CHECKING:
+    from gemm_emulator.cluster import Block
+
+LANES, COLUMNS = 128, 512
+LANE_SHIFT = 16
+"""An address is `lane << 16 | column`."""
+
+
+class TensorMemory:
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self.cells = np.full((LANES, COLUMNS), 0xFFFFFFFF, np.uint32)
+        self.undefined = np.ones((LANES, COLUMNS), np.bool_)
+        self.allocations: dict[int, int] = {}
+        """The number of columns from each first one."""
+        self.smallest_allocation = COLUMNS
+        self.may_allocate = True
+        self.allocator: tuple[int, int] | None = None
+        """The agent and the stamp of the last allocation."""
+        self._writer = np.zeros(COLUMNS, np.intp)
+        self._written = np.zeros(COLUMNS, np.int64)
+        self._accumulator = np.zeros(COLUMNS, np.int64)
+        self._loaded: dict[int, Array] = {}
+        """By warp, the stamp of its last load of each column."""
+
+    def __str__(self) -> str:
+        return f"the tensor memory of {self.block}"
+
+    def free_place(self, count: int) -> int | None:
+        """The highest that has room, which shows up a kernel that takes its address for 0."""
+        taken = self.allocations.items()
+        places = range(COLUMNS - count, -1, -count)
+        return next((at for at in places if all(at >= a + n or a >= at + count for a, n in taken)), None)
+
+    def columns(self, first: int, count: int) -> slice:
+        if not any(start <= first and first + count <= start + n for start, n in self.allocations.items()):
+            raise Hazard(
+                "out of bounds", f"columns {first} to {first + count - 1} of {self} are not allocated"
+            )
+        return slice(first, first + count)
+
+    def load(self, warp: int, columns: slice, stamp: int) -> None:
+        self._check_writes(warp, columns, "load from")
+        self._loaded.setdefault(warp, np.zeros(COLUMNS, np.int64))[columns] = stamp
+
+    def multiply(self, warp: int, columns: slice, stamp: int, accumulator: int) -> None:
+        """One thread's MMAs follow one another if they have the same `accumulator`: its place and shape."""
+        agent = self.block.cluster.clocks.wgmma + warp
+        chained = (self._writer[columns] == agent) & (self._accumulator[columns] == accumulator)
+        if not chained.all():
+            self._check_writes(warp, columns, "MMA into")
+        self._check_loads(warp, columns, "MMA into")
+        self._writer[columns], self._written[columns], self._accumulator[columns] = agent, stamp, accumulator
+
+    def check_idle(self, warp: int, columns: slice) -> None:
+        """Freeing is synchronous, and so needs no fence."""
+        self._check_writes(warp, columns, "freeing of", fenced=False)
+        self._check_loads(warp, columns, "freeing of", fenced=False)
+
+    def _check_writes(self, warp: int, columns: slice, action: str, fenced: bool = True) -> None:
+        writers = self._writer[columns]
+        self._check(warp, writers, writers, self._written[columns], action, "MMA", fenced)
+
+    def _check_loads(self, warp: int, columns: slice, action: str, fenced: bool = True) -> None:
+        clocks = self.block.cluster.clocks
+        for loader, stamps in self._loaded.items():
+            agent = np.array([clocks.tensor_loaded + loader])
+            passed = agent if loader == warp else agent - clocks.tensor_loaded + clocks.tensor_fenced
+            self._check(warp, agent, passed, stamps[columns].max(keepdims=True), action, "load", fenced)
+
+    def _check(
+        self, warp: int, agents: Array, passed: Array, stamps: Array, action: str, other: str, fenced: bool
+    ) -> None:
+        """`passed` are the agents as which those accesses are known once they have passed a fence."""
+        cluster = self.block.cluster
+        late = unordered = stamps > cluster.clocks.now[warp, agents]
+        if fenced and "tcgen05.fence" not in cluster.grid.excused:
+            late = unordered | (stamps > cluster.clocks.at_tensor_fence[warp, passed])
+        if late.any():
+            at = int(late.argmax())
+            earlier = f"the {other} by {cluster.describe_access(int(agents[at]), int(stamps[at]))}"
+            if unordered[at]:
+                raise Hazard("race", f"nothing orders this {action} {self} after {earlier}")
+            raise Hazard(
+                "tensor memory", f"a tcgen05.fence is missing between this {action} {self} and {earlier}"
+            )

@@ -1,0 +1,114 @@
+// Writing D through shared memory, in slices of 64 rows by 128 bytes. `slices.py` makes the tensor maps.
+//
+// Sums come as the tensor cores hold them. A warp has 16 rows. For each group of 8 columns a lane has 4 sums: two
+// neighbours in row lane / 4, and the two that lie 8 rows below.
+#pragma once
+#include "epilogue.cuh"
+#include "ptx/shared.cuh"
+#include "ptx/tma.cuh"
+
+enum class Store { tma, vector, direct };
+constexpr Store store_path = Store::GEMM_STORE;
+
+// With swapped operands, the rows of a tile are contiguous in memory, and stmatrix transposes each slice.
+constexpr bool transposed_output = GEMM_COLUMN_MAJOR_OUTPUT && store_path != Store::direct;
+
+constexpr int output_bytes = sizeof(Epilogue::Output);
+constexpr int group_columns = 8;
+constexpr int slice_rows = 64, slice_bytes = slice_rows * swizzle_bytes;
+constexpr int slice_groups = swizzle_bytes / output_bytes / group_columns;
+static_assert(!transposed_output || output_bytes == 2, "stmatrix moves 16-bit elements");
+
+// A lane's part of a warp's 16 rows, in the order of its sums.
+using SliceWords = u32[slice_bytes / warpgroup_threads / sizeof(u32)];
+
+// For Store::tma.
+struct SliceMaps {
+  TensorMap whole, narrow;  // the narrow slice ends a tile
+
+  template <int tile_n> INLINE void prefetch() const {
+    if constexpr (store_path == Store::tma && tile_n * output_bytes >= swizzle_bytes) ptx::prefetch_map(whole);
+    if constexpr (store_path == Store::tma && tile_n * output_bytes % swizzle_bytes != 0) ptx::prefetch_map(narrow);
+  }
+};
+
+INLINE BoxOrigin slice_origin(int row, int column, const int (&batch)[2]) {
+  return {transposed_output ? row : column, transposed_output ? column : row, {batch[0], batch[1]}};
+}
+
+template <int group_count> struct Slice {
+  static constexpr int columns = group_count * group_columns;
+
+  // The length of a line in the staging buffer. TMA wants those of a narrower slice back to back.
+  static constexpr int pitch = store_path == Store::tma && !transposed_output ? columns * output_bytes : swizzle_bytes;
+
+  // `epilogue` stands at the lane's first sum.
+  template <bool with_alpha, class Sum> INLINE static void round(const Epilogue& epilogue, const Sum* sums, SliceWords& words) {
+#pragma unroll
+    for (int pair = 0; pair < 2 * group_count; ++pair) {
+      const auto packed = epilogue.apply<with_alpha>(sums[2 * pair], sums[2 * pair + 1], pair % 2 * 8, pair / 2 * group_columns);
+#pragma unroll
+      for (int word = 0; word < packed.size; ++word) words[pair * packed.size + word] = packed.words[word];
+    }
+  }
+
+  // Puts a warp's rows into one quarter of the slice.
+  INLINE static void stage(const SliceWords& words, SharedAddress staging, int quarter) {
+    const int lane = ptx::lane();
+    const auto at = [&](int line, int byte) { return staging + swizzled(line * pitch + byte, pitch); };
+    if constexpr (output_bytes == 2) {
+      for_each_index<0, ceil_div(group_count, 2)>([&]<int pair>() {
+        // This lane addresses line lane % 8 of one 8×8 matrix. `rows` counts such matrices down the slice.
+        const int rows = 2 * quarter + lane / 8 % 2, group = 2 * pair + lane / 16;
+        const SharedAddress line = transposed_output ? at(8 * group + lane % 8, rows * vector_bytes)
+                                                     : at(8 * rows + lane % 8, group * vector_bytes);
+        ptx::store_matrices<2 * smaller(2, group_count - 2 * pair), transposed_output>(line, &words[4 * pair]);
+      });
+    } else {
+      // Four rows are stored in one pass, and the swizzle leaves them on the same banks in twos. So one row of each
+      // two takes its groups in another order.
+      constexpr int other = pitch == swizzle_bytes ? 2 * (group_count == 4) : pitch == swizzle_bytes / 2;
+      const bool reorders = lane & 8 / larger(other, 1);
+      for_each_index<0, 2 * group_count>([&]<int pair>() {
+        constexpr int twin = pair ^ 2 * other;
+        const int column = (reorders ? twin : pair) / 2 * group_columns + lane % 4 * 2;
+        ptx::store_shared(at(16 * quarter + 8 * (pair % 2) + lane / 4, column * output_bytes),
+                          reorders ? words[2 * twin] : words[2 * pair], reorders ? words[2 * twin + 1] : words[2 * pair + 1]);
+      });
+    }
+  }
+
+  INLINE static void store(const SliceMaps& maps, SharedAddress staging, BoxOrigin origin) {
+    ptx::store_box(group_count < slice_groups ? maps.narrow : maps.whole, origin, staging);
+  }
+
+  // For a D whose lines TMA cannot address. Eight threads of a warpgroup take a line: aligned vectors for its
+  // middle, and single elements for the bytes before the first of them and after the last.
+  INLINE static void copy_out(const EpilogueArguments& arguments, SharedAddress staging, BoxOrigin origin, int thread) {
+    using Element = Bits<output_bytes>;
+    constexpr int line_threads = swizzle_bytes / vector_bytes, lines_at_once = warpgroup_threads / line_threads;
+    const auto& [d, c, bias, scale_a, scale_b, m, n, alpha, beta] = arguments;
+    const int lines = transposed_output ? min(columns, n - origin.outer) : min(slice_rows, m - origin.outer);
+    const int length = transposed_output ? min(slice_rows, m - origin.inner) : min(columns, n - origin.inner);
+    const int bytes = max(length, 0) * output_bytes, place = thread % line_threads;
+    const i64 pitch = transposed_output ? d.column_stride : d.row_stride;
+
+#pragma unroll 1
+    for (int line = thread / line_threads; line < lines; line += lines_at_once) {
+      u8* to = reinterpret_cast<u8*>(d.matrix<Element>(origin.batch) + (origin.outer + line) * pitch + origin.inner);
+      const auto from = [&](int byte) { return staging + swizzled(line * swizzle_bytes + byte, swizzle_bytes); };
+      const auto copy_element = [&](int byte) {
+        *reinterpret_cast<Element*>(to + byte) = ptx::load_shared<Element>(from(byte));
+      };
+      const int head = min(int(-reinterpret_cast<u64>(to) % vector_bytes), bytes);
+      const int tail = bytes - (bytes - head) % vector_bytes;
+      if (const int byte = place * vector_bytes; head + byte < tail) {
+        const uint4 low = ptx::load_shared<uint4>(from(byte));
+        const uint4 high = head ? ptx::load_shared<uint4>(from(byte + vector_bytes)) : low;
+        *reinterpret_cast<uint4*>(to + head + byte) = shifted_vector(low, high, head);
+      }
+      if (const int byte = place * output_bytes; byte < head) copy_element(byte);
+      if (const int byte = tail + place * output_bytes; byte < bytes) copy_element(byte);
+    }
+  }
+};

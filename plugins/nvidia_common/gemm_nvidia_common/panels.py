@@ -1,0 +1,49 @@
+"""The host's side of `panel.cuh`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gemm import Operand
+from gemm_nvidia_common.launch import Address, Struct
+from gemm_nvidia_common.schedule import batch_axes, round_up
+from gemm_nvidia_common.tensor_maps import input_map
+
+SWIZZLE_BYTES = 128
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One operand's part of a slab, in one block."""
+
+    #: The lines that the block multiplies.
+    needed: int
+    k_major: bool
+    #: Blocks that need the same lines, and that each load a share.
+    sharers: int
+    itemsize: int
+
+    @property
+    def slab_k(self) -> int:
+        return SWIZZLE_BYTES // self.itemsize
+
+    @property
+    def lines(self) -> int:
+        """Each block's share of a K-major panel is whole swizzle atoms. An MN-major one is whole boxes."""
+        return round_up(self.needed, 8 * self.sharers if self.k_major else self.slab_k)
+
+    def argument(self, by_k: Operand, address: Address, readers: int = 1) -> Struct:
+        """An `Input`, for A or for B transposed. A box is one block's share, as `PanelShare` walks it."""
+        lines = by_k.layout.rows
+        box_rows = (self.lines if self.k_major else self.slab_k) // self.sharers
+        edge_lines = ((lines - 1) % self.needed + 1) % box_rows if self.k_major else 0
+        operand = by_k if self.k_major else by_k.transposed()
+        return Struct.of(
+            *(input_map(operand, address, (self.slab_k, height)) for height in (box_rows, edge_lines)),
+            np.int32(lines),
+            np.int32(edge_lines),
+            *(np.int32(stride != 0) for stride in batch_axes(by_k.layout.strides[:-2], 0)),
+            np.int32(readers),
+        )

@@ -1,0 +1,89 @@
+"""Listing the configurations for a spec, best first.
+
+The estimate rests on a B200's published rates. No card has checked it, and `gemm tune` will do better.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from gemm import Spec, Unsupported
+from gemm_nvidia_common import NvidiaDevice, ceil_div
+from gemm_nvidia_common.lowering import MAX_PARTIAL_BYTES, partial_bytes
+from gemm_nvidia_common.panels import SWIZZLE_BYTES
+from gemm_nvidia_sm100.config import Config
+from gemm_nvidia_sm100.geometry import TILE_M, WIDTHS, Geometry
+
+_CLUSTER_FIELDS = ("pair", "cluster_m", "cluster_n")
+_CLUSTERS = ((True, 2, 1), (True, 2, 2), (False, 1, 1), (False, 1, 2))
+#: A part of K is at least this many steps.
+_PART_STEPS = 4
+
+#: Bytes in a cycle, for one SM: out of its shared memory, in and out of L2, and its share of DRAM.
+_SHARED, _L2, _DRAM = 128, 45, 28
+#: Cycles: for one turn of the producer, and to start a kernel.
+_TURN, _LAUNCH = 200, 3000
+#: Stores that TMA does not make take this many times as long.
+_STORE_COSTS = {"tma": 1, "vector": 2, "direct": 4}
+#: How sharply the slowest resource takes over from the others.
+_SHARPNESS = 6
+
+
+def configs(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any], count: int = 24) -> list[Config]:
+    times: dict[Config, float] = {}
+    refusal = None
+    for fields in _searched(fixed):
+        try:
+            for geometry in _with_parts(spec, device, fields):
+                times[geometry.config] = _cycles(geometry, device)
+        except Unsupported as error:
+            refusal = refusal or error
+    if refusal and not times:
+        raise refusal
+    return sorted(times, key=times.__getitem__)[:count]
+
+
+def _searched(fixed: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    swaps, widths = (
+        [fixed[name]] if name in fixed else every
+        for name, every in (("swap", (False, True)), ("tile_n", WIDTHS[::-1]))
+    )
+    for swap, cluster, tile_n in itertools.product(swaps, _CLUSTERS, widths):
+        yield {"swap": swap, "tile_n": tile_n, **dict(zip(_CLUSTER_FIELDS, cluster, strict=True)), **fixed}
+
+
+def _with_parts(spec: Spec, device: NvidiaDevice, fields: Mapping[str, Any]) -> Iterator[Geometry]:
+    """K is cut into parts only to fill a card that the tiles alone would leave half empty."""
+    whole = Geometry.of(spec, device.card, {"parts": 1, **fields})
+    if not (resident := device.resident_clusters(whole.cluster_blocks, 1)):
+        raise Unsupported(f"a cluster of {whole.cluster_blocks} blocks does not fit on {device.description}")
+    yield whole
+    if "parts" not in fields and not spec.batch:
+        most = min(whole.steps // _PART_STEPS, MAX_PARTIAL_BYTES // (2 * partial_bytes(spec, 1)))
+        if (parts := min(most, resident // whole.jobs)) > 1:
+            yield Geometry.of(spec, device.card, {**fields, "parts": parts})
+
+
+def _cycles(geometry: Geometry, device: NvidiaDevice) -> float:
+    config, spec, a, b = geometry.config, geometry.spec, geometry.a, geometry.b
+    waves = ceil_div(geometry.jobs, device.resident_clusters(geometry.cluster_blocks, 1))
+    steps = waves * ceil_div(geometry.steps, config.parts)
+    loaded = (min(a.lines, spec.m) / a.sharers + min(b.lines, spec.n) / b.sharers) * SWIZZLE_BYTES
+    stored = min(TILE_M, spec.m) * min(config.tile_n, spec.n) * spec.d.dtype.itemsize
+    store = stored * _STORE_COSTS[config.store] / _L2
+    streamed = math.prod(spec.batch) / config.parts * (spec.m + spec.n) * spec.k * a.itemsize
+    dram = _DRAM * device.card.sm_count
+    resources = (
+        steps * 2 * config.tile_n,  # four MMAs of N / 2 cycles
+        steps * geometry.stage_bytes / _SHARED,
+        steps * loaded / _L2,
+        steps * _TURN,
+        streamed / dram,
+        waves * store,
+    )
+    overlapped: float = sum(cycles**_SHARPNESS for cycles in resources) ** (1 / _SHARPNESS)
+    finish = _LAUNCH + spec.d.layout.size * spec.d.dtype.itemsize / dram
+    return overlapped + store + (config.parts > 1) * finish

@@ -1,0 +1,148 @@
+"""What follows from a configuration: its panels, its memory, and whether it is legal at all."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gemm import DType, Spec, Unsupported
+from gemm_nvidia_common import Card, Lowered, ceil_div, lower
+from gemm_nvidia_common.panels import SWIZZLE_BYTES, Panel
+from gemm_nvidia_common.slices import store_paths
+from gemm_nvidia_sm100.config import Config
+
+THREADS = 224
+TILE_M = 128
+WIDTHS = (16, *range(32, 257, 32))
+MAX_STAGES = 16
+
+_STAGING_BYTES = 2 * TILE_M * SWIZZLE_BYTES
+#: Barriers, the responses of cluster launch control, and the address of the accumulators.
+_CONTROL_BYTES = 512
+#: A band of tiles is about this many rows of A: a square's side, for the tiles that run at once.
+_BAND_LINES = 2048
+
+
+@dataclass(frozen=True)
+class Geometry:
+    config: Config
+    lowered: Lowered
+    card: Card
+
+    @classmethod
+    def of(cls, spec: Spec, card: Card, fields: Mapping[str, Any]) -> Geometry:
+        """Fill in the fields beyond the tile, the cluster and the parts that are not given, and check the whole."""
+        defaults = {
+            "stages": 2,
+            "store": "direct",
+            "band": 1,
+            "down": False,
+            "repack": False,
+            "start_early": True,
+        }
+        draft = Config(**{**defaults, **fields})
+        _check_shape(draft, spec)
+        geometry = cls(draft, lower(spec, draft.swap, draft.parts, draft.repack), card)
+
+        def choose(**chosen: Any) -> Geometry:
+            free = {name: value for name, value in chosen.items() if name not in fields}
+            return replace(geometry, config=replace(geometry.config, **free))
+
+        seen = geometry.spec
+        down = seen.m > seen.n and seen.n <= _BAND_LINES
+        lines = draft.tile_n * draft.cluster_n if down else TILE_M * draft.cluster_m
+        geometry = choose(store=store_paths(seen.d)[0], down=down, band=_BAND_LINES // lines)
+        geometry = choose(stages=geometry.most_stages)
+        geometry.check()
+        return geometry
+
+    @property
+    def spec(self) -> Spec:
+        """The product that the kernel sees."""
+        return self.lowered.product.spec
+
+    @property
+    def members(self) -> int:
+        return 2 if self.config.pair else 1
+
+    @property
+    def cluster_blocks(self) -> int:
+        return self.config.cluster_m * self.config.cluster_n
+
+    @property
+    def a(self) -> Panel:
+        size = self.spec.a.dtype.itemsize
+        return Panel(TILE_M, self.spec.a.layout.is_direct("r", size), self.config.cluster_n, size)
+
+    @property
+    def b(self) -> Panel:
+        size, config = self.spec.b.dtype.itemsize, self.config
+        k_major = self.spec.b.layout.is_direct("c", size)
+        return Panel(config.tile_n // self.members, k_major, config.cluster_m // self.members, size)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The clusters' tiles, down and across."""
+        height, width = TILE_M * self.config.cluster_m, self.config.tile_n * self.config.cluster_n
+        return ceil_div(self.spec.m, height), ceil_div(self.spec.n, width)
+
+    @property
+    def jobs(self) -> int:
+        return math.prod((*self.grid, *self.spec.batch))
+
+    @property
+    def steps(self) -> int:
+        """Over all parts."""
+        return ceil_div(self.spec.k, self.a.slab_k)
+
+    @property
+    def allocated_columns(self) -> int:
+        """Of tensor memory, for two accumulators. It comes in powers of two."""
+        return 1 << (2 * self.config.tile_n - 1).bit_length()
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.a.lines + self.b.lines) * SWIZZLE_BYTES
+
+    @property
+    def _other_bytes(self) -> int:
+        return _STAGING_BYTES * (self.config.store != "direct") + _CONTROL_BYTES
+
+    @property
+    def shared_bytes(self) -> int:
+        """Over half an SM's, so that no second block waits there for tensor memory."""
+        needed = self.config.stages * self.stage_bytes + self._other_bytes
+        return max(needed, self.card.excluding_shared_bytes(1))
+
+    @property
+    def most_stages(self) -> int:
+        return min(MAX_STAGES, (self.card.shared_budget(1) - self._other_bytes) // self.stage_bytes)
+
+    def check(self) -> None:
+        """With `_check_shape`, the one legality check. It raises `Unsupported` with the rule that is broken."""
+        config, paths = self.config, store_paths(self.spec.d)
+        _require(config.store in paths, f"this output can be written by store={' or '.join(paths)}")
+        _require(2 <= config.stages <= self.most_stages, f"stages is 2 to {self.most_stages} here")
+        _require(
+            config.parts <= self.steps or not self.spec.k, f"K = {self.spec.k} is too short for its parts"
+        )
+        _require(config.band >= 1, "band is at least 1")
+
+
+def _check_shape(config: Config, spec: Spec) -> None:
+    _require(config.tile_n in WIDTHS, "tile_n is 16, or a multiple of 32 up to 256")
+    is_coarse = config.pair and spec.a.dtype is DType.int8
+    _require(not is_coarse or config.tile_n >= 32, "for int8, a pair's tile_n is at least 32")
+    _require(
+        config.cluster_m in (1, 2, 4) and config.cluster_n in (1, 2),
+        "cluster_m is 1, 2 or 4, and cluster_n 1 or 2",
+    )
+    _require(not config.pair or config.cluster_m > 1, "a pair needs a cluster_m of 2 or 4")
+    _require(config.parts >= 1, "parts is at least 1")
+
+
+def _require(holds: bool, rule: str) -> None:
+    if not holds:
+        raise Unsupported(f"sm100 cannot use this config: {rule}")

@@ -1,0 +1,72 @@
+// The Blackwell GEMM. Four warps of a block write D, and one thread in each of three more loads, multiplies, or
+// fetches the next tile. Two blocks may form a pair, whose leader multiplies for both.
+//
+//   barrier              in            arrivals                                        who waits
+//   stage full           the leader    each member's producer, and then their bytes    the multiplier
+//   stage empty          every block   a commit from each pair that the block loads for   the producer
+//   accumulator full     every block   its leader's commit                             the writers
+//   accumulator empty    the leader    each writer warp of the pair                    the multiplier
+//   response full        every block   the scheduler, and then the response's bytes    every role
+//   response empty       block 0       every role of every block                       the scheduler
+//   tile started         block 0       its producer                                    the scheduler
+//   cluster              -             everyone: after the inits, after the allocation, and before the freeing
+//
+// Every wait on an mbarrier is bounded.
+#include "multiplier.cuh"
+#include "producer.cuh"
+#include "writer.cuh"
+
+INLINE void meet() {
+  __syncwarp();
+  ptx::fence_tensor_before_sync();
+  if constexpr (cluster_blocks > 1) {
+    ptx::cluster_arrive_releasing();
+    ptx::cluster_wait();
+  } else {
+    __syncthreads();
+  }
+  ptx::fence_tensor_after_sync();
+}
+
+extern "C" __global__ __launch_bounds__(threads, 1) void GEMM_KERNEL(const __grid_constant__ Arguments arguments) {
+  const int warp = ptx::warp();
+  const Rank rank = Rank::own();
+
+  if (warp == producer_warp && ptx::elect()) {
+    arguments.prefetch_maps();
+  } else if (warp == scheduler_warp && ptx::elect()) {
+    stage_ring().init(commits_per_stage, members);
+    accumulator_ring().init(members * writer_warps);
+    Jobs::init();
+    ptx::fence_mbarrier_init();
+  }
+  meet();  // a pair may allocate only once both of its blocks have started
+  // No bounded wait may begin before this one, which can take any time. Nor may tensor memory be held.
+  ptx::wait_for_previous_grid();
+  if (warp == multiplier_warp) ptx::allocate_tensor_memory(shared_base() + allocation_offset, allocated_columns);
+  meet();
+  ptx::let_next_grid_start();
+  const TensorAddress accumulators = ptx::load_shared<u32>(shared_base() + allocation_offset);
+
+  if (warp < writer_warps) {
+    Writer writer(arguments, rank, warp, accumulators);
+    for_each_tile<Reader::warp>(arguments, rank, [&](const Tile& tile) { writer.write_tile(tile); });
+    writer.close();
+  } else if (warp == producer_warp) {
+    if (ptx::elect()) {
+      Producer producer(arguments, rank);
+      for_each_tile<Reader::thread>(arguments, rank, [&](const Tile& tile) { producer.load_tile(tile); });
+      producer.close();
+    }
+  } else if (warp == multiplier_warp) {
+    Multiplier multiplier(rank, accumulators);
+    if (rank.is_leader() && ptx::elect()) {
+      for_each_tile<Reader::thread>(arguments, rank, [&](const Tile& tile) { multiplier.multiply_tile(tile); });
+    }
+  } else if (rank.index() == 0 && ptx::elect()) {
+    Jobs().fetch_all();
+  }
+
+  meet();
+  if (warp == multiplier_warp) ptx::free_tensor_memory(accumulators, allocated_columns);
+}

@@ -1,0 +1,40 @@
+// The multiplier: one thread of a pair's leader. It never waits for an MMA. Its commits tell the others when one ends.
+#pragma once
+#include "tcgen05.cuh"
+
+// The types, the orders and the shape of the pair's MMA.
+constexpr u32 instruction_descriptor = (is_same<Sum, int32> ? 2 : 1) << 4 | GEMM_A_FORMAT << 7 | GEMM_B_FORMAT << 10 |
+                                       !PanelA::k_major << 15 | !PanelB::k_major << 16 | tile_n / 8 << 17 |
+                                       members * tile_m / 16 << 24;
+
+class Multiplier {
+ public:
+  INLINE Multiplier(Rank rank, TensorAddress first_accumulator)
+      : rank(rank), first_accumulator(first_accumulator) {}
+
+  INLINE void multiply_tile(const Tile& tile) {
+    accumulators.wait_until_empty();
+    ptx::fence_tensor_after_sync();
+    const TensorAddress sums = first_accumulator + accumulators.stage * tile_n;
+#pragma unroll 1
+    for (int step = 0; step < tile.steps; ++step, ring.advance()) {
+      ring.wait_until_full_bounded();
+#pragma unroll
+      for (int k_step = 0; k_step < swizzle_bytes / mma_k_bytes; ++k_step) {
+        ptx::mma(sums, a.at(ring.stage, 0, 0, k_step), b.at(ring.stage, 0, 0, k_step), instruction_descriptor,
+                 step > 0 || k_step > 0);
+      }
+      ptx::commit(ring.empty(), rank.feeding_pair());
+    }
+    ptx::commit(accumulators.full(), rank.pair());
+    accumulators.advance();
+  }
+
+ private:
+  const Rank rank;
+  const TensorAddress first_accumulator;
+  const PanelDescriptor<PanelA, stage_bytes, stage_bytes> a{shared_base(), 0};
+  const PanelDescriptor<PanelB, stage_bytes, stage_bytes> b{shared_base(), 0};
+  Ring<stages> ring = stage_ring();
+  Ring<accumulator_count> accumulators = accumulator_ring();
+};

@@ -1,0 +1,90 @@
+// The writers: four warps, with 32 rows each, which move a finished accumulator to D in slices of 128 bytes.
+// Each slice goes from tensor memory to registers, through the epilogue, to one of two staging buffers, and out.
+#pragma once
+#include "tcgen05.cuh"
+
+class Writer {
+ public:
+  INLINE Writer(const Arguments& arguments, Rank rank, int warp, TensorAddress first_accumulator)
+      : arguments(arguments), rank(rank), warp(warp), first_accumulator(first_accumulator) {}
+
+  INLINE void write_tile(const Tile& tile) {
+    constexpr int slice_columns = slice_groups * group_columns, last = (tile_n - 1) / slice_columns * slice_columns;
+    accumulators.wait_until_full_bounded();
+    ptx::fence_tensor_after_sync();
+#pragma unroll 1
+    for (int column = 0; column < last; column += slice_columns) write_slice<slice_groups, false>(tile, column);
+    write_slice<(tile_n - last) / group_columns, true>(tile, last);
+  }
+
+  // Shared memory must outlast the stores that read it.
+  INLINE void close() const {
+    if (store_path == Store::tma && is_issuer()) ptx::wait_for_store_reads<0>();
+  }
+
+ private:
+  static constexpr int halves = 2, half_rows = 16;  // of a warp's rows
+  static constexpr int boxes = tile_m / slice_rows, box_halves = slice_rows / half_rows;
+  static constexpr int own_barrier = 1;
+
+  const Arguments& arguments;
+  const Rank rank;
+  const int warp;
+  const TensorAddress first_accumulator;
+  Ring<accumulator_count> accumulators = accumulator_ring();
+  int buffer = 0;
+
+  INLINE bool is_issuer() const { return warp == 0 && ptx::elect(); }
+
+  template <int groups, bool is_last> INLINE void write_slice(const Tile& tile, int column) {
+    Sum sums[halves][4 * groups];
+    const TensorAddress first = first_accumulator + accumulators.stage * tile_n + column;
+    for_each_index<0, halves>([&]<int half>() {
+      ptx::load_tensor_memory<groups>(reinterpret_cast<u32*>(sums[half]), first + (halves * warp + half) * half_rows * tensor_lane);
+    });
+    ptx::wait_for_tensor_loads();
+    if constexpr (is_last) release_accumulator();
+    if (tile.row >= arguments.epilogue.m || tile.column + column >= arguments.epilogue.n) return;
+
+    const SharedAddress staging = shared_base() + staging_offset + buffer * buffer_bytes;
+    for_each_index<0, halves>([&]<int half>() {
+      const int index = halves * warp + half;
+      const Epilogue epilogue(arguments.epilogue, tile.batch, tile.row + index * half_rows + ptx::lane() / 4,
+                              tile.column + column + ptx::lane() % 4 * 2);
+      if constexpr (store_path == Store::direct) {
+        for_each_index<0, 2 * groups>([&]<int pair>() {
+          epilogue.write(sums[half][2 * pair], sums[half][2 * pair + 1], pair % 2 * 8, pair / 2 * group_columns);
+        });
+      } else {
+        SliceWords words;
+        Slice<groups>::template round<true>(epilogue, sums[half], words);
+        Slice<groups>::stage(words, staging + index / box_halves * slice_bytes, index % box_halves);
+      }
+    });
+    if constexpr (store_path != Store::direct) send<Slice<groups>>(tile, column, staging);
+  }
+
+  // As soon as the last slice is in registers, so the next tile's MMAs need not wait for its stores.
+  INLINE void release_accumulator() {
+    ptx::fence_tensor_before_sync();
+    if (ptx::elect()) arrive_at(rank.leader(), accumulators.empty());
+    accumulators.advance();
+  }
+
+  // At the barrier, this slice is staged, and the other buffer has been emptied.
+  template <class Own> INLINE void send(const Tile& tile, int column, SharedAddress staging) {
+    if constexpr (store_path == Store::tma) {
+      ptx::fence_shared_for_async();
+      if (is_issuer()) ptx::wait_for_store_reads<0>();
+    }
+    ptx::sync_named(own_barrier, warpgroup_threads);
+    const auto origin = [&](int box) { return slice_origin(tile.row + box * slice_rows, tile.column + column, tile.batch); };
+    if constexpr (store_path == Store::vector) {
+      for (int box = 0; box < boxes; ++box) Own::copy_out(arguments.epilogue, staging + box * slice_bytes, origin(box), threadIdx.x);
+    } else if (is_issuer()) {
+      for (int box = 0; box < boxes; ++box) Own::store(arguments.d, staging + box * slice_bytes, origin(box));
+      ptx::commit_stores();
+    }
+    buffer ^= 1;
+  }
+};

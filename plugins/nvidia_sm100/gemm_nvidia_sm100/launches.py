@@ -1,0 +1,103 @@
+"""The launches for a spec under a configuration."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+
+import numpy as np
+
+from gemm import DType, Spec
+from gemm_nvidia_common import (
+    Launch,
+    Program,
+    Struct,
+    check_count,
+    epilogue_arguments,
+    epilogue_parameters,
+    schedule_argument,
+    wait_parameters,
+)
+from gemm_nvidia_common.slices import output_order, slice_maps
+from gemm_nvidia_sm100.geometry import THREADS, TILE_M, Geometry
+
+KERNELS = Path(__file__).parent / "kernels"
+
+#: Each type's kind of MMA, and its number in an instruction descriptor.
+KINDS = {
+    DType.fp16: ("f16", 0),
+    DType.bf16: ("f16", 1),
+    DType.fp32: ("tf32", 2),
+    DType.e4m3: ("f8f6f4", 0),
+    DType.e5m2: ("f8f6f4", 1),
+    DType.int8: ("i8", 1),
+}
+#: The B200 and the B300. Any other card of the family takes the family's binary.
+_TARGETS = {(10, 0): "sm_100a", (10, 3): "sm_103a"}
+
+
+def launches(spec: Spec, geometry: Geometry) -> list[Launch]:
+    target = _TARGETS.get(geometry.card.capability, "sm_100f")
+    main = functools.partial(_main_launch, geometry, target)
+    return geometry.lowered.launches(spec, target, main, geometry.config.start_early)
+
+
+def kernel_name(geometry: Geometry) -> str:
+    """What profilers show: types, the kernel's own orders, one MMA's tile, stages, cluster and store path."""
+    config, spec = geometry.config, geometry.spec
+    types = "".join(dict.fromkeys(map(str, (spec.a.dtype, spec.b.dtype))))
+    parts = [
+        f"sm100_{'tf32' if spec.a.dtype is DType.fp32 else types}_{spec.d.dtype}",
+        ("r" if geometry.a.k_major else "c") + ("c" if geometry.b.k_major else "r"),
+        f"{geometry.members * TILE_M}x{config.tile_n}x{geometry.a.slab_k}",
+        "pair" if config.pair else "single",
+        f"s{config.stages}_c{config.cluster_m}x{config.cluster_n}_{config.store}",
+    ]
+    return "_".join(parts + ["swap"] * config.swap)
+
+
+def _main_launch(geometry: Geometry, target: str) -> Launch:
+    product, spec, config = geometry.lowered.product, geometry.spec, geometry.config
+    arguments = Struct.of(
+        geometry.a.argument(spec.a, product.addresses["a"]),
+        geometry.b.argument(spec.b.transposed(), product.addresses["b"]),
+        slice_maps(product, config.tile_n, config.store),
+        epilogue_arguments(product),
+        schedule_argument(*geometry.grid, spec.batch, config.band, config.down),
+        *map(np.int32, (config.parts, *divmod(geometry.steps, config.parts))),
+    )
+    return Launch(
+        Program.of(KERNELS / "gemm.cu", kernel_name(geometry), target, _parameters(geometry)),
+        grid=(check_count("the number of blocks", geometry.jobs * geometry.cluster_blocks), 1, 1),
+        block=(THREADS, 1, 1),
+        arguments=(arguments,),
+        cluster=(geometry.cluster_blocks, 1, 1),
+        shared_bytes=geometry.shared_bytes,
+    )
+
+
+def _parameters(geometry: Geometry) -> dict[str, object]:
+    """The macros of `shape.cuh`. No size of the problem is among them."""
+    config, spec = geometry.config, geometry.spec
+    values = {
+        "THREADS": THREADS,
+        "MEMBERS": geometry.members,
+        "TILE_N": config.tile_n,
+        "CLUSTER_M": config.cluster_m,
+        "CLUSTER_N": config.cluster_n,
+        "STAGES": config.stages,
+        "ELEMENT_BYTES": spec.a.dtype.itemsize,
+        "KIND": KINDS[spec.a.dtype][0],
+        "A_FORMAT": KINDS[spec.a.dtype][1],
+        "B_FORMAT": KINDS[spec.b.dtype][1],
+        "A_LINES": geometry.a.lines,
+        "B_LINES": geometry.b.lines,
+        "A_K_MAJOR": geometry.a.k_major,
+        "B_K_MAJOR": geometry.b.k_major,
+        "STORE": config.store,
+        "COLUMN_MAJOR_OUTPUT": output_order(spec.d) == "c",
+        "ALLOCATED_COLUMNS": geometry.allocated_columns,
+        "SHARED_BYTES": geometry.shared_bytes,
+    }
+    macros: dict[str, object] = {f"GEMM_{name}": value for name, value in values.items()}
+    return macros | wait_parameters() | epilogue_parameters(spec)

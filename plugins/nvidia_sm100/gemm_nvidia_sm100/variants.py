@@ -1,0 +1,84 @@
+"""The distinct paths through the sm100 kernel, each with a recipe that takes it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gemm import DType
+from gemm.contract import Variant
+from gemm_nvidia_common.panels import SWIZZLE_BYTES
+from gemm_nvidia_common.slices import output_order
+from gemm_nvidia_sm100.geometry import TILE_M, Geometry
+from gemm_nvidia_sm100.launches import KINDS
+
+_BASE: dict[str, Any] = {
+    "swap": False,
+    "pair": True,
+    "tile_n": 64,
+    "cluster_m": 2,
+    "cluster_n": 1,
+    "stages": 3,
+    "parts": 1,
+    "store": "tma",
+}
+_SINGLE: dict[str, Any] = {"pair": False, "cluster_m": 1}
+
+
+def _variants(names: str, dtype: DType = DType.bf16, *, recipe: Any = None, **fields: Any) -> list[Variant]:
+    """Several variants may share one recipe, which spares the conformance suite a compilation."""
+    config = _BASE | fields
+    step_k = config["parts"] * SWIZZLE_BYTES // dtype.itemsize
+    down, along = (
+        tuple(sorted({side, side * config[count]}))
+        for side, count in ((TILE_M, "cluster_m"), (config["tile_n"], "cluster_n"))
+    )
+    edges = {
+        "m_edges": along if config["swap"] else down,
+        "n_edges": down if config["swap"] else along,
+        "k_edges": (step_k, step_k * config["stages"]),
+    }
+    return [Variant(name, dtype, config=config, **edges, **(recipe or {})) for name in names.split()]
+
+
+VARIANTS = (
+    *_variants("mma-f16 pair a-k-major b-k-major store-tma", tile_n=256),
+    *_variants(
+        "a-mn-major b-mn-major pair-multicast-a narrow-last-slice",
+        DType.fp16,
+        recipe={"layout": "cr"},
+        tile_n=96,
+        cluster_n=2,
+    ),
+    *_variants("pair-multicast-b mma-f8f6f4", DType.e4m3, cluster_m=4),
+    *_variants("single store-transposed", swap=True, tile_n=16, **_SINGLE),
+    *_variants("single-multicast split-in-parts store-32-bit", pair=False, tile_n=32, cluster_n=2, parts=2),
+    *_variants("repack-shifted store-vector", recipe={"aligned": False}, store="vector"),
+    *_variants("store-vector-transposed", recipe={"aligned": False}, swap=True, store="vector", **_SINGLE),
+    *_variants(
+        "mma-i8 repack-gathered store-vector-32-bit", DType.int8, recipe={"layout": "rr"}, store="vector"
+    ),
+    *_variants("mma-tf32 store-direct", DType.fp32, recipe={"precision": "tf32"}, tile_n=32, store="direct"),
+)
+
+
+def variants_of(geometry: Geometry) -> frozenset[str]:
+    config, spec = geometry.config, geometry.spec
+    if spec.k == 0:  # only the second launch of a product in parts runs
+        return frozenset({"split-in-parts"})
+    staged, store = config.store != "direct", "store-vector" if config.store == "vector" else "store"
+    taken = {
+        f"mma-{KINDS[spec.a.dtype][0]}": True,
+        "pair" if config.pair else "single": True,
+        "a-k-major" if geometry.a.k_major else "a-mn-major": True,
+        "b-k-major" if geometry.b.k_major else "b-mn-major": True,
+        "pair-multicast-a": config.pair and geometry.a.sharers > 1,
+        "pair-multicast-b": config.pair and geometry.b.sharers > 1,
+        "single-multicast": not config.pair and geometry.cluster_blocks > 1,
+        "split-in-parts": config.parts > 1,
+        f"store-{config.store}": True,
+        f"{store}-transposed": staged and output_order(spec.d) == "c",
+        f"{store}-32-bit": staged and spec.d.dtype.itemsize == 4,
+        "narrow-last-slice": staged and config.tile_n * spec.d.dtype.itemsize % SWIZZLE_BYTES != 0,
+    }
+    repacks = {f"repack-{method}" for method in geometry.lowered.repacking.methods}
+    return frozenset(repacks | {name for name, is_taken in taken.items() if is_taken})
