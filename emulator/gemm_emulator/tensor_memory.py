@@ -24,7 +24,7 @@ class TensorMemory:
         self.undefined = np.ones((LANES, COLUMNS), np.bool_)
         self.allocations: dict[int, int] = {}
         """The number of columns from each first one."""
-        self.smallest_allocation = COLUMNS
+        self._last_count = COLUMNS
         self.may_allocate = True
         self.allocator: tuple[int, int] | None = None
         """The agent and the stamp of the last allocation."""
@@ -37,11 +37,18 @@ class TensorMemory:
     def __str__(self) -> str:
         return f"the tensor memory of {self.block}"
 
-    def free_place(self, count: int) -> int | None:
-        """The highest that has room, which shows up a kernel that takes its address for 0."""
-        taken = self.allocations.items()
-        places = range(COLUMNS - count, -1, -count)
-        return next((at for at in places if all(at >= a + n or a >= at + count for a, n in taken)), None)
+    def allocate(self, count: int) -> None:
+        """At the highest place that has room, which shows up a kernel that takes its address for 0."""
+        if not self.may_allocate:
+            raise Hazard("tensor memory", f"{self.block} has relinquished its right to allocate")
+        if count > self._last_count:
+            raise Hazard("tensor memory", f"{count} columns are more than the allocation before had")
+        for first in range(COLUMNS - count, -1, -count):
+            if all(first >= start + n or start >= first + count for start, n in self.allocations.items()):
+                self.allocations[first] = self._last_count = count
+                self.undefined[:, first : first + count] = True
+                return
+        raise Hazard("deadlock", f"{self} has no {count} free columns")
 
     def columns(self, first: int, count: int) -> slice:
         if not any(start <= first and first + count <= start + n for start, n in self.allocations.items()):

@@ -98,6 +98,9 @@ def built(witness, cache):
         flags += [f"-I{cutlass / part}" for part in ("include", "tools/util/include")]
         command = [toolkit / "bin" / "nvcc", *flags, f"-L{toolkit / 'lib'}", "--keep", SOURCE, "-o", "launch"]
         subprocess.run(command, cwd=folder, check=True, env=os.environ | {"TMPDIR": str(folder)})
+        for path in folder.iterdir():
+            if path.suffix != ".ptx" and path.name != "launch":
+                path.unlink()
     return (folder / "cutlass_gemm.ptx").read_text(), folder / "launch"
 
 
@@ -137,9 +140,9 @@ def test_a_cutlass_kernel_is_exact_and_free_of_hazards(name, request):
     )
     for seed in range(2):
         d[...] = 77
-        statistics = gemm_emulator.launch(ptx, "product", seed=seed, excuse=["tcgen05.fence"], **launch)
+        statistics = gemm_emulator.launch(ptx, "witness_gemm", seed=seed, excuse=["tcgen05.fence"], **launch)
         assert np.array_equal(d, wanted)
         assert statistics.cancelled_clusters >= 4
     # CUTLASS leaves out the fences that the ISA asks for.
     with pytest.raises(gemm_emulator.Hazard, match=r"tcgen05\.fence is missing"):
-        gemm_emulator.launch(ptx, "product", **launch)
+        gemm_emulator.launch(ptx, "witness_gemm", **launch)

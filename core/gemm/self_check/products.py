@@ -1,4 +1,4 @@
-"""The child's side of a self-check: exact integers through each variant, and through each type's own choice."""
+"""The child's side of a self-check: exact integers through each variant and each type's own choice."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ from gemm_emulator.spaces import check_alignment, find_shared, take_space
 from gemm_emulator.warpgroup import Warpgroup
 
 _RESPONSE_BYTES = 16
-#: A response is opaque. Here it is x, y, z and whether it succeeded, scrambled so that no kernel reads it by luck.
+#: A response is opaque. Here it is x, y, z and success, scrambled so that no kernel reads it by luck.
 _SCRAMBLE = np.uint32(0xA5A5A5A5)
 
 

@@ -28,6 +28,9 @@ _SHAPES: dict[str, tuple[int, Callable[[Array, Array], tuple[Array, Array]]]] = 
 }
 
 
+_Part = Callable[[Warpgroup, int], None]
+
+
 def take_group_size(form: Form) -> int:
     return int(form.match(r"cta_group::([12])")[1])
 
@@ -40,98 +43,89 @@ def members_of(group: Warpgroup, size: int) -> list[Block]:
     return blocks
 
 
-def _collective(form: Form, action: Callable[[Warpgroup, int, list[Block]], None]) -> list[Step]:
-    """A warp of each block of a pair takes part. A card may or may not make the first wait for the second. So here
-    it always waits, which finds the deadlocks, and learns nothing by it, which finds the races."""
+def _collective(form: Form, size: int, on_arrival: _Part | None, on_leaving: _Part) -> list[Step]:
+    """A warp of each block of a pair takes part. A card may or may not make the first wait for the second.
+
+    So here it always waits, which finds the deadlocks, and learns nothing by it, which finds the races.
+    """
     need_aligned(form)
-    size, name = take_group_size(form), form.name
+    name = form.name
 
     def arrive(group: Warpgroup, lanes: int) -> None:
         for warp, part in by_warp(lanes):
             if part != ONE_WARP << WARP * warp:
                 raise Hazard("illegal instruction", "it needs all 32 threads of a warp, and some are absent")
-            for block in members_of(group, size):
-                if block is not group.block and name == "tcgen05.alloc":
-                    block.check_started(group, group.warps(part))
+            if on_arrival:
+                on_arrival(group, part)
             group.block.collectives[name] += 1
 
     def ready(group: Warpgroup, lanes: int) -> int:
         own = group.block.collectives[name]
         return lanes if all(block.collectives[name] >= own for block in members_of(group, size)) else 0
 
-    def act(group: Warpgroup, lanes: int) -> None:
+    def leave(group: Warpgroup, lanes: int) -> None:
         for _, part in by_warp(lanes):
-            action(group, part, members_of(group, size))
+            on_leaving(group, part)
 
-    return [
-        Step(arrive, WHOLE_WARPS),
-        Step(act, Gate(ready, lambda group, lanes: f"the peer block's {name}")),
-    ]
+    gate = Gate(ready, lambda group, lanes: f"the peer block's {name}")
+    return [Step(arrive, WHOLE_WARPS), Step(leave, gate)]
 
 
 def _column_count(group: Warpgroup, slot: int, lanes: int) -> int:
     count = group.uniform(slot, lanes, "the number of columns")
     if count & count - 1 or not 32 <= count <= COLUMNS:
-        raise Hazard(
-            "tensor memory", f"the number of columns must be a power of two from 32 to 512, not {count}"
-        )
+        raise Hazard("tensor memory", f"{count} columns are not a power of two from 32 to 512")
     return count
 
 
 @instruction("tcgen05.alloc")
 def _allocate(form: Form) -> list[Step]:
-    space = take_space(form, "shared")
+    size, space = take_group_size(form), take_space(form, "shared")
     form.scalar("b32")
     where, amount = form.expect(2)
     operand, columns = form.address(where), form.source(amount, B32)
 
-    def action(group: Warpgroup, lanes: int, _: list[Block]) -> None:
-        memory, count, warp = (
-            group.block.tensor_memory,
-            _column_count(group, columns, lanes),
-            group.warps(lanes)[0],
-        )
-        if not memory.may_allocate:
-            raise Hazard("tensor memory", f"{group.block} has relinquished its right to allocate")
-        if count > memory.smallest_allocation:
-            raise Hazard("tensor memory", f"{count} columns are more than the allocation before had")
-        if (first := memory.free_place(count)) is None:
-            raise Hazard("deadlock", f"{memory} has no {count} free columns")
-        memory.allocations[first], memory.smallest_allocation = count, count
-        memory.undefined[:, first : first + count] = True
+    def reserve(group: Warpgroup, lanes: int) -> None:
+        for block in members_of(group, size):
+            block.check_started(group, group.warps(lanes))
+        group.block.tensor_memory.allocate(_column_count(group, columns, lanes))
+
+    def report(group: Warpgroup, lanes: int) -> None:
+        memory, warp = group.block.tensor_memory, group.warps(lanes)[0]
         memory.allocator = group.clocks.read + warp, int(group.clocks.stamp(warp, group.pc))
-        address = np.full((WIDTH, 1), first, np.uint32).view(np.uint8)
+        address = np.full((WIDTH, 1), [*memory.allocations][-1], np.uint32).view(np.uint8)
         spaces.store(group, lanes & -lanes, space, group.address(operand, lanes), address, None)
         group.clocks.tick([warp])
 
-    return _collective(form, action)
+    return _collective(form, size, reserve, report)
 
 
 @instruction("tcgen05.dealloc")
 def _free(form: Form) -> list[Step]:
+    size = take_group_size(form)
     form.scalar("b32")
     address, columns = (form.source(operand, B32) for operand in form.expect(2))
 
-    def action(group: Warpgroup, lanes: int, blocks: list[Block]) -> None:
+    def free(group: Warpgroup, lanes: int) -> None:
         first, count = group.uniform(address, lanes, "an address"), _column_count(group, columns, lanes)
         own, warp = group.block.tensor_memory, group.warps(lanes)[0]
         if own.allocations.get(first) != count:
             raise Hazard("tensor memory", f"{own} has no allocation of {count} columns at {first:#x}")
-        for memory in (block.tensor_memory for block in blocks):
+        for memory in (block.tensor_memory for block in members_of(group, size)):
             if not memory.allocator or memory.allocator[1] > group.clocks.now[warp, memory.allocator[0]]:
                 raise Hazard("race", f"nothing orders this freeing after the allocation of {memory}")
             memory.check_idle(warp, slice(first, first + count))
         del own.allocations[first]
 
-    return _collective(form, action)
+    return _collective(form, size, None, free)
 
 
 @instruction("tcgen05.relinquish_alloc_permit")
 def _relinquish(form: Form) -> list[Step]:
-    def action(group: Warpgroup, lanes: int, _: list[Block]) -> None:
+    def forbid(group: Warpgroup, lanes: int) -> None:
         group.block.tensor_memory.may_allocate = False
 
-    return _collective(form, action)
+    return _collective(form, take_group_size(form), None, forbid)
 
 
 @lru_cache(maxsize=64)
@@ -161,9 +155,7 @@ def _load(form: Form) -> Step:
             (lane, column), warp = divmod(address, 1 << LANE_SHIFT), group.first_warp + number
             if lane % height or lane // WARP != number:
                 reach = f"lanes {number * WARP} to {number * WARP + WARP - 1}"
-                raise Hazard(
-                    "out of bounds", f"this warp reaches {reach} of tensor memory, not {height} from {lane}"
-                )
+                raise Hazard("out of bounds", f"this warp reaches {reach} of tensor memory, not {lane}")
             memory.load(warp, memory.columns(column, width), group.tensor_loads[number].time - group.pc)
             if "tcgen05.wait" in group.grid.excused:
                 clocks.learn(warp, clocks.tensor_loaded + warp, group.tensor_loads[number].close())

@@ -124,8 +124,10 @@ def _accumulate(
     undefined: Array,
     adds: bool,
 ) -> None:
-    """Row m of a block's 128 is in lane m. With 64 rows, a lone block fills half of each warp's lanes, and one of
-    a pair puts the right half of its columns below the left."""
+    """Row m of a block's 128 is in lane m.
+
+    With 64 rows, a lone block fills half of each warp's lanes, and one of a pair folds its columns in two.
+    """
     lanes: slice | Array = slice(None)
     if len(product) < LANES and shape.m == len(product):
         lanes = np.flatnonzero(np.arange(LANES) % WARP < WARP // 2)

@@ -54,7 +54,7 @@ class Sm100(Backend):
         if cast(NvidiaDevice, device).card.capability == _B200:
             return self.capabilities
         dtypes = {
-            dtype: outputs for dtype, outputs in self.capabilities.dtypes.items() if dtype is not DType.int8
+            dtype: outputs for dtype, outputs in self.capabilities.dtypes.items() if not dtype.is_integer
         }
         return replace(self.capabilities, dtypes=dtypes)
 

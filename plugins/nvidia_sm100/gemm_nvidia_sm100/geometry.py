@@ -33,7 +33,7 @@ class Geometry:
 
     @classmethod
     def of(cls, spec: Spec, card: Card, fields: Mapping[str, Any]) -> Geometry:
-        """Fill in the fields beyond the tile, the cluster and the parts that are not given, and check the whole."""
+        """Fill in the fields that are not searched, where they are not given, and check the whole."""
         defaults = {
             "stages": 2,
             "store": "direct",
@@ -121,7 +121,7 @@ class Geometry:
         return min(MAX_STAGES, (self.card.shared_budget(1) - self._other_bytes) // self.stage_bytes)
 
     def check(self) -> None:
-        """With `_check_shape`, the one legality check. It raises `Unsupported` with the rule that is broken."""
+        """With `_check_shape`, the one legality check. `Unsupported` names the rule that is broken."""
         config, paths = self.config, store_paths(self.spec.d)
         _require(config.store in paths, f"this output can be written by store={' or '.join(paths)}")
         _require(2 <= config.stages <= self.most_stages, f"stages is 2 to {self.most_stages} here")

@@ -32,7 +32,7 @@ def _variants(names: str, dtype: DType = DType.bf16, *, recipe: Any = None, **fi
         tuple(sorted({side, side * config[count]}))
         for side, count in ((TILE_M, "cluster_m"), (config["tile_n"], "cluster_n"))
     )
-    edges = {
+    edges: dict[str, Any] = {
         "m_edges": along if config["swap"] else down,
         "n_edges": down if config["swap"] else along,
         "k_edges": (step_k, step_k * config["stages"]),

@@ -49,7 +49,7 @@ class Sm80(Backend):
         if opened.card.capability < _OLDEST:
             major, minor = opened.card.capability
             raise Unsupported(
-                f"sm80 needs an Ampere GPU or a later one, and {device} ({opened.description}) is sm_{major}{minor}"
+                f"sm80 needs sm_80 or later, and {device} ({opened.description}) is sm_{major}{minor}"
             )
         return opened
 

@@ -126,7 +126,7 @@ class Geometry:
 
     @property
     def requested_shared_bytes(self) -> int:
-        """Enough to keep further blocks off the SM. An early start would crowd them onto the first that fall idle."""
+        """Enough to keep further blocks off an SM, or an early start would crowd the first to fall idle."""
         excluding = self.card.excluding_shared_bytes(self.config.blocks_per_sm)
         return max(self.shared_bytes, excluding * self.starts_early)
 

@@ -46,7 +46,8 @@ def kernel_name(spec: Spec, geometry: Geometry) -> str:
     )
     orders = ("r" if traits.a_k_major else "c") + ("c" if traits.b_k_major else "r")
     tile = f"{config.tile_m}x{config.tile_n}x{geometry.step_k}"
-    return f"sm80_{inputs}_{spec.d.dtype}_{orders}_{tile}_w{config.warps_m}x{config.warps_n}_s{config.stages}_{config.store}"
+    warps = f"w{config.warps_m}x{config.warps_n}"
+    return f"sm80_{inputs}_{spec.d.dtype}_{orders}_{tile}_{warps}_s{config.stages}_{config.store}"
 
 
 def _main_launch(lowered: Lowered, geometry: Geometry, target: str) -> Launch:

@@ -26,7 +26,7 @@ def _variants(names: str, dtype: DType, *, recipe: Any = None, **fields: Any) ->
     """Several variants may share one recipe, which spares the conformance suite a compilation."""
     config = _BASE | fields
     step_k = config["parts"] * config["step_bytes"] // dtype.itemsize
-    edges = {
+    edges: dict[str, Any] = {
         "m_edges": (config["tile_m"],),
         "n_edges": (config["tile_n"],),
         "k_edges": (step_k, step_k * config["stages"]),

@@ -33,7 +33,7 @@ using Mainloop = gemm::collective::CollectiveBuilder<
 using Witness = gemm::kernel::GemmUniversal<Shape<int, int, int, int>, Mainloop, Epilogue>;
 
 extern "C" __global__ void __launch_bounds__(Witness::MaxThreadsPerBlock, 1)
-    product(const __grid_constant__ Witness::Params parameters) {
+    witness_gemm(const __grid_constant__ Witness::Params parameters) {
   extern __shared__ char memory[];
   Witness()(parameters, memory);
 }

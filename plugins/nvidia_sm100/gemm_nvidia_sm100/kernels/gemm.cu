@@ -3,7 +3,7 @@
 //
 //   barrier              in            arrivals                                        who waits
 //   stage full           the leader    each member's producer, and then their bytes    the multiplier
-//   stage empty          every block   a commit from each pair that the block loads for   the producer
+//   stage empty          every block   a commit from each pair that it loads for       the producer
 //   accumulator full     every block   its leader's commit                             the writers
 //   accumulator empty    the leader    each writer warp of the pair                    the multiplier
 //   response full        every block   the scheduler, and then the response's bytes    every role
@@ -11,21 +11,16 @@
 //   tile started         block 0       its producer                                    the scheduler
 //   cluster              -             everyone: after the inits, after the allocation, and before the freeing
 //
-// Every wait on an mbarrier is bounded.
+// Every wait on an mbarrier is bounded. Whoever waits on a ring's empty barriers drains them at the end, so that no
+// block exits while an arrival is on its way to it.
 #include "multiplier.cuh"
 #include "producer.cuh"
 #include "writer.cuh"
 
+// Only a block's own writes are published: the cluster's barrier is relaxed.
 INLINE void meet() {
-  __syncwarp();
-  ptx::fence_tensor_before_sync();
-  if constexpr (cluster_blocks > 1) {
-    ptx::cluster_arrive_releasing();
-    ptx::cluster_wait();
-  } else {
-    __syncthreads();
-  }
-  ptx::fence_tensor_after_sync();
+  __syncthreads();
+  if constexpr (cluster_blocks > 1) ptx::cluster_arrive(), ptx::cluster_wait();
 }
 
 extern "C" __global__ __launch_bounds__(threads, 1) void GEMM_KERNEL(const __grid_constant__ Arguments arguments) {
@@ -62,11 +57,13 @@ extern "C" __global__ __launch_bounds__(threads, 1) void GEMM_KERNEL(const __gri
     Multiplier multiplier(rank, accumulators);
     if (rank.is_leader() && ptx::elect()) {
       for_each_tile<Reader::thread>(arguments, rank, [&](const Tile& tile) { multiplier.multiply_tile(tile); });
+      multiplier.close();
     }
   } else if (rank.index() == 0 && ptx::elect()) {
     Jobs().fetch_all();
   }
 
-  meet();
+  meet();  // both members have read their last sums
+  ptx::fence_tensor_after_sync();  // before the freeing
   if (warp == multiplier_warp) ptx::free_tensor_memory(accumulators, allocated_columns);
 }

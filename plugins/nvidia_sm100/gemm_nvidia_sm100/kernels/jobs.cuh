@@ -53,6 +53,7 @@ class Jobs {
       for (u32 rank = 0; rank < cluster_blocks; ++rank) arrive_expecting_at(rank, ring.full(), response_bytes);
       ptx::try_cancel(response(), ring.full());
     } while (next<Reader::thread>() >= 0);
+    ring.drain();  // until all jobs have been read
   }
 
   // The next job's first block, or -1.

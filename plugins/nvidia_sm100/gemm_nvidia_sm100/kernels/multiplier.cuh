@@ -30,6 +30,8 @@ class Multiplier {
     accumulators.advance();
   }
 
+  INLINE void close() { accumulators.drain(); }
+
  private:
   const Rank rank;
   const TensorAddress first_accumulator;

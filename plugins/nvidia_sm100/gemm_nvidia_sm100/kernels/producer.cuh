@@ -21,7 +21,6 @@ class Producer {
     }
   }
 
-  // The block must outlast the commits that are on their way to it.
   INLINE void close() { ring.drain(); }
 
  private:

@@ -44,7 +44,6 @@ INLINE SharedAddress in_block(SharedAddress address, u32 rank) {
 
 // Publishes no writes: the releasing form costs a GPU-wide memory barrier.
 INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
-INLINE void cluster_arrive_releasing() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
 INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 #if __CUDA_ARCH__ >= 900

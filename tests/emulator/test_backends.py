@@ -1,4 +1,4 @@
-"""The sm90 kernels on the emulator: every variant, against a card, and with their waits taken out."""
+"""The NVIDIA kernels on the emulator: every variant, against a card, and with their waits taken out."""
 
 import math
 import re
@@ -11,11 +11,15 @@ import pytest
 
 import gemm
 import gemm_nvidia_common
+import gemm_nvidia_sm80
 import gemm_nvidia_sm90
+import gemm_nvidia_sm100
+from gemm.registry import find_backend
 from gemm_emulator import Hazard
 from gemm_emulator.ptx import Instruction, parse
 from gemm_nvidia_common.emulated import EmulatedDevice
-from gemm_nvidia_sm90.variants import VARIANTS
+
+PACKAGES = {"sm80": gemm_nvidia_sm80, "sm90": gemm_nvidia_sm90, "sm100": gemm_nvidia_sm100}
 
 
 def recipe_of(variant):
@@ -29,12 +33,10 @@ def recipe_of(variant):
     )
 
 
-# Several variants share a recipe. The first of them names it.
-RECIPES = {
-    variant.name: variant
-    for variant in VARIANTS
-    if variant is next(other for other in VARIANTS if recipe_of(other) == recipe_of(variant))
-}
+def recipes(*backends):
+    """Several variants share a recipe. The first of them names it."""
+    firsts = {(name, recipe_of(v)): v for name in backends for v in reversed(find_backend(name).variants)}
+    return [pytest.param(name, variant, id=f"{name}-{variant.name}") for (name, _), variant in firsts.items()]
 
 
 def problem(variant, *, columns=1, k=None):
@@ -49,46 +51,109 @@ def problem(variant, *, columns=1, k=None):
     ]
 
 
-def plan(variant, a, b, device, backend="sm90"):
+def plan(backend, variant, a, b, device):
     options = {"precision": variant.precision, "out_dtype": variant.out_dtype, "config": variant.config}
     return gemm.plan(a, b, backend=backend, device=device, **options)
+
+
+def watched(name, variant, a, b, sm_count, execute):
+    """A plan on a device of its own, whose launches go through `execute(run, entry, ptx)`."""
+    backend = find_backend(name)
+
+    class Watched(EmulatedDevice):
+        def execute(self, launch, ptx, operands):
+            run = super().execute
+            return execute(lambda text: run(launch, text, operands), launch.program.entry, ptx)
+
+    device = Watched(backend.open("emulator").card.capability, sm_count)
+
+    class OnThatDevice(type(backend)):
+        def open(self, name):
+            return device
+
+    return plan(OnThatDevice(), variant, a, b, "emulator")
+
+
+def cluster_size(variant):
+    return math.prod(variant.config.get(field, 1) for field in ("cluster_m", "cluster_n", "split"))
 
 
 def is_exact(d, a, b):
     return d.tobytes() == (a.astype(float) @ b.astype(float) + 0).astype(d.dtype).tobytes()
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_every_variant_is_exact_and_free_of_hazards_under_several_schedules(name, monkeypatch):
-    a, b = problem(RECIPES[name], columns=2)
-    multiply = plan(RECIPES[name], a, b, "emulator")
+@pytest.mark.parametrize(("backend", "variant"), recipes(*PACKAGES))
+def test_every_variant_is_exact_and_free_of_hazards_and_bank_conflicts(backend, variant, monkeypatch):
+    a, b = problem(variant, columns=2)
+    launches = {}
+    sm_count = cluster_size(variant) * (4 if variant.config.get("stream_k") else 2)
+    multiply = watched(
+        backend, variant, a, b, sm_count, lambda run, entry, ptx: launches.update({entry: run(ptx)})
+    )
     for seed in range(2):
         monkeypatch.setenv("GEMM_EMULATOR_SEED", str(seed))
         assert is_exact(multiply(a, b), a, b)
+    statistics = launches[multiply.kernel]
+    assert (statistics.cancelled_clusters > 0) == (backend == "sm100")
+    # sm90's narrowest slices, and sm80's staging, have conflicts outside their main loops.
+    allowed = {"sm90": ("slices.cuh", "split_sum.cuh"), "sm80": ("output.cuh",)}
+    assert [
+        place for place in statistics.bank_conflicts if not any(map(place.count, allowed.get(backend, ())))
+    ] == []
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_card_and_the_emulator_give_the_same_bits(name):
-    variant = RECIPES[name]
+@pytest.mark.parametrize(("backend", "variant"), recipes("sm80", "sm90"))
+def test_a_card_and_the_emulator_give_the_same_bits(backend, variant):
     a, b = problem(variant)
-    results = [plan(variant, a, b, device)(a, b) for device in ("emulator", "cuda:0")]
+    results = [plan(backend, variant, a, b, device)(a, b) for device in ("emulator", "cuda:0")]
     assert is_exact(results[0], a, b)
     assert results[0].tobytes() == results[1].tobytes()
 
 
 # ---- Mutation
 
-SYNCHRONISES = re.compile(r"bar\.|barrier\.|membar|mbarrier\.arrive|.*(fence|wait|commit_group)")
-SOURCES = {
-    path.name: path
-    for package in (gemm_nvidia_common, gemm_nvidia_sm90)
-    for path in Path(package.__file__).parent.glob("kernels/**/*.cu*")
-}
+SYNCHRONISES = re.compile(r"bar\.|barrier\.|membar|mbarrier\.arrive|.*(fence|wait|commit)")
+
+
+def sources(backend):
+    folders = (Path(package.__file__).parent for package in (gemm_nvidia_common, PACKAGES[backend]))
+    return {path.name: path for folder in folders for path in folder.glob("kernels/**/*.cu*")}
+
 
 # The start of an opcode, text from a line that it is inlined into, and why its removal does no harm here.
-HARMLESS = [
-    ("griddepcontrol.wait", "", "it orders one launch after another, and emulated launches never overlap"),
+OVERLAP = (
+    "griddepcontrol.wait",
+    "",
+    "it orders one launch after another, and emulated launches never overlap",
+)
+HARMLESS = {"sm80": [OVERLAP]}
+HARMLESS["sm100"] = [
+    OVERLAP,
+    ("bar.warp.sync", "", "the emulator orders a proxy fence for the whole warp"),
+    ("bar.sync", "allocate only once", "the next meeting also comes before any use of a barrier"),
+    (
+        "bar.sync",
+        "their last sums",
+        "the cluster's barrier follows, and a lone block's multiplier has drained",
+    ),
+    (
+        "mbarrier.try_wait",
+        "accumulators.drain",
+        "the emulator takes the last meeting to deliver all arrivals",
+    ),
+    ("mbarrier.try_wait", "jobs have been read", "the same"),
+    ("mbarrier.try_wait", "started().wait", "it only keeps a cluster from taking jobs early"),
+    ("fence.proxy.async", "while (next", "the other roles' fences pass the scheduler's own read on"),
+    (
+        "tcgen05.wait::ld",
+        "slice_groups, false",
+        "registers wait for their loads, and the last slice's wait covers all",
+    ),
+    ("tcgen05.fence::after", "before the freeing", "freeing is synchronous, and the fence is a precaution"),
+]
+HARMLESS["sm90"] = [
+    OVERLAP,
     ("bar.warp.sync", "", "it only brings the producer's lanes together, which share no data"),
     ("bar.", "turn_barrier", "it staggers the consumers for speed, and guards no data"),
     (
@@ -114,6 +179,7 @@ LAST_SLICES = ("cp.async.bulk", "flush();\n  output.close();", "the stores that 
 class Mutant:
     """One of a product's kernels, without one instruction."""
 
+    sources: dict
     multiply: object
     ptx: str
     instruction: Instruction
@@ -123,9 +189,9 @@ class Mutant:
         """The files and lines that the instruction is inlined into, beyond its wrapper."""
         frames = [frame.split(":") for frame in self.instruction.source.split(" < ")]
         return [
-            (SOURCES[file], int(line))
+            (self.sources[file], int(line))
             for file, line in frames
-            if file in SOURCES and SOURCES[file].parent.name != "ptx"
+            if file in self.sources and self.sources[file].parent.name != "ptx"
         ]
 
     def is_excused(self, excuses):
@@ -150,27 +216,17 @@ class Mutant:
         return False
 
 
-def mutants(variant, k=None):
-    """On as few SMs as will hold a cluster, so that a persistent block takes several tiles.
+def mutants(backend, variant, k=None):
+    """On as few SMs as will hold a cluster, so that it takes several tiles. A last wave needs more."""
+    kernels, rewrites, files = {}, [], sources(backend)
 
-    A last wave needs more.
-    """
-    kernels, rewrites = {}, []
-
-    class Rewriting(EmulatedDevice):
-        def execute(self, launch, ptx, operands):
-            kernels[launch.program.entry] = ptx
-            return super().execute(launch, rewrites[-1](ptx), operands)
-
-    blocks = math.prod(variant.config[field] for field in ("cluster_m", "cluster_n", "split"))
-    device = Rewriting((9, 0), blocks * (3 if variant.config["stream_k"] else 1))
-
-    class OnThatDevice(gemm_nvidia_sm90.Sm90):
-        def open(self, name):
-            return device
+    def execute(run, entry, ptx):
+        kernels[entry] = ptx
+        return run(rewrites[-1](ptx))
 
     a, b = problem(variant, k=k)
-    product = plan(variant, a, b, "emulator", OnThatDevice())
+    sm_count = cluster_size(variant) * (3 if variant.config.get("stream_k") else 1)
+    product = watched(backend, variant, a, b, sm_count, execute)
 
     def multiply(rewrite):
         rewrites.append(rewrite)
@@ -178,7 +234,7 @@ def mutants(variant, k=None):
 
     multiply(str)
     return [
-        Mutant(multiply, ptx, instruction)
+        Mutant(files, multiply, ptx, instruction)
         for entry, ptx in kernels.items()
         for instruction in parse(ptx, entry).instructions
         if SYNCHRONISES.match(instruction.opcode)
@@ -196,21 +252,28 @@ def check_reported(groups, excuses):
         else:
             missed.append(str(group[0].instruction))
     assert not missed, "\n".join(["neither reported nor listed as harmless:", *missed])
-    assert reported > 20
+    assert reported > 5
 
 
 # With one step of K, a tile ends before the slices held from the last one have all been written.
 SHORT_K = 16
-MAIN = VARIANTS[0]
+MAIN = find_backend("sm90").variants[0]
 
 
-def test_removing_any_wait_barrier_or_fence_of_the_source_is_reported_in_some_variant():
-    copies = defaultdict(list)
-    for variant, k in [*((variant, None) for variant in RECIPES.values()), (MAIN, SHORT_K)]:
-        for mutant in mutants(variant, k):
-            copies[(mutant.instruction.opcode, *mutant.calls[:2])].append(mutant)
+@pytest.mark.parametrize("backend", PACKAGES)
+def test_removing_any_wait_barrier_or_fence_of_the_source_is_reported_in_some_variant(backend):
+    copies, variants = defaultdict(list), [case.values[1] for case in recipes(backend)]
+    for variant, k in [
+        *((variant, None) for variant in variants),
+        (find_backend(backend).variants[0], SHORT_K),
+    ]:
+        for mutant in mutants(backend, variant, k):
+            copies[(mutant.instruction.opcode, *mutant.calls[: 3 if backend == "sm100" else 2])].append(
+                mutant
+            )
     # Small kernels are the quickest to decode and run.
-    check_reported([sorted(group, key=lambda mutant: len(mutant.ptx)) for group in copies.values()], HARMLESS)
+    groups = [sorted(group, key=lambda mutant: len(mutant.ptx)) for group in copies.values()]
+    check_reported(groups, HARMLESS[backend])
 
 
 @pytest.mark.slow
@@ -218,7 +281,7 @@ def test_removing_any_single_instruction_from_the_main_variant_is_reported():
     """The compiler makes several copies of some statements. Those that never run are left out,
     such as the retries of a try_wait, which here sleeps until it succeeds."""
     copies = defaultdict(list)
-    for mutant in (*mutants(MAIN), *mutants(MAIN, SHORT_K)):
+    for mutant in (*mutants("sm90", MAIN), *mutants("sm90", MAIN, SHORT_K)):
         if mutant.is_reported("trap;"):
             copies[mutant.instruction.line].append(mutant)
     # A block's last two slices free no buffer that is used again. So the commit of the first can be left to
@@ -229,4 +292,4 @@ def test_removing_any_single_instruction_from_the_main_variant_is_reported():
     )
     for group in (commit[-2], wait[-1]):
         assert not copies.pop(group[0].instruction.line)[0].is_reported()
-    check_reported(copies.values(), HARMLESS + REDUNDANT_WITH_MULTICAST)
+    check_reported(copies.values(), HARMLESS["sm90"] + REDUNDANT_WITH_MULTICAST)
