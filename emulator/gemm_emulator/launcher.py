@@ -25,7 +25,7 @@ from gemm_emulator.tensor_map import TensorMap
 Argument = Array | np.generic | bytes | TensorMap
 
 _MAX_PARAMETER_BYTES = 32764
-_EXCUSABLE = frozenset({"tcgen05.fence", "tcgen05.wait"})
+_EXCUSABLE = frozenset({"fence.mbarrier_init", "tcgen05.fence", "tcgen05.wait"})
 
 
 def launch(
@@ -49,10 +49,11 @@ def launch(
     scalar, `bytes` and a `TensorMap` pass by value. `memory` lists further arrays that the kernel may
     reach through their host addresses. `seed` picks the schedule. `device` gives the card's limits,
     which otherwise follow the PTX's target. `progress(done, total)` is called as blocks finish.
-    `excuse` may name "tcgen05.fence" and "tcgen05.wait", which the ISA asks for and many kernels leave out.
+    `excuse` may name "fence.mbarrier_init", "tcgen05.fence" and "tcgen05.wait", which the ISA asks for and
+    well-known kernels leave out.
     """
     if unknown := (excused := frozenset(excuse)) - _EXCUSABLE:
-        raise InvalidLaunch(f"only {' and '.join(sorted(_EXCUSABLE))} can be excused, not {min(unknown)}")
+        raise InvalidLaunch(f"only {', '.join(sorted(_EXCUSABLE))} can be excused, not {min(unknown)}")
     program = _program(ptx, entry)
     device = device or Device.for_target(program.kernel.target)
     shapes = _dim3("grid", grid), _dim3("block", block), _dim3("cluster", cluster)

@@ -33,6 +33,8 @@ TYPES = {
 #: By their numbers in cuda.h.
 MAP_TYPES = dict(enumerate(list(ELEMENT_BYTES)[:-1])) | {11: "tfloat32"}
 SWIZZLES = (0, 32, 64, 128)
+#: CUTLASS is laxer than the ISA. It has no tcgen05.fence, and initialises one mbarrier after its last fence.
+EXCUSED = ["tcgen05.fence", "fence.mbarrier_init"]
 
 
 @dataclass(frozen=True)
@@ -140,9 +142,8 @@ def test_a_cutlass_kernel_is_exact_and_free_of_hazards(name, request):
     )
     for seed in range(2):
         d[...] = 77
-        statistics = gemm_emulator.launch(ptx, "witness_gemm", seed=seed, excuse=["tcgen05.fence"], **launch)
+        statistics = gemm_emulator.launch(ptx, "witness_gemm", seed=seed, excuse=EXCUSED, **launch)
         assert np.array_equal(d, wanted)
         assert statistics.cancelled_clusters >= 4
-    # CUTLASS leaves out the fences that the ISA asks for.
     with pytest.raises(gemm_emulator.Hazard, match=r"tcgen05\.fence is missing"):
-        gemm_emulator.launch(ptx, "witness_gemm", **launch)
+        gemm_emulator.launch(ptx, "witness_gemm", excuse=EXCUSED[1:], **launch)

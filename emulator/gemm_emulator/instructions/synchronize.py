@@ -93,6 +93,8 @@ def _cluster_arrive(form: Form) -> Step:
 
     def action(group: Warpgroup, lanes: int) -> None:
         cluster, clocks = group.cluster, group.clocks
+        if "fence.mbarrier_init" in group.grid.excused:
+            clocks.fence_mbarrier_init(group.warps(lanes))
         for warp in group.warps(lanes):
             if (warp, True) in cluster.meetings:
                 raise Hazard("barrier", "a warp arrives at the cluster barrier again without having waited")
