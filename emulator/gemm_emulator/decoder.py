@@ -149,6 +149,10 @@ class Form:
         slot = self._register(operand)
         return slot is not None and self.size(slot) == 0
 
+    def argument(self, name: str, scalar: Scalar) -> int:
+        """The slot that stands for a parameter of a call."""
+        return self._slots.find(self._slots.registers, (self._scope, name), scalar.size)
+
     def scratch(self, scalar: Scalar) -> int:
         return self._slots.new(scalar.size)
 

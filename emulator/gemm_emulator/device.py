@@ -29,6 +29,8 @@ class Device:
     max_shared_bytes: int
     max_cluster_size: int = 1
     threads_per_sm: int = 2048
+    banks: int = 32
+    """Of shared memory, each 4 bytes wide. They affect only the count of conflicts."""
 
     @staticmethod
     def for_target(target: str, *, sm_count: int | None = None) -> Device:

@@ -10,7 +10,6 @@ import numpy as np
 from gemm_emulator.clocks import Access
 from gemm_emulator.device import RESERVED_SHARED_BYTES
 from gemm_emulator.errors import Hazard
-from gemm_emulator.lanes import WARP
 from gemm_emulator.plain_memory import check_bounds
 from gemm_emulator.scalars import Array
 from gemm_emulator.shadow import Shadow, Span
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
 RANK_SHIFT = 24
 """As on the card, a shared address is `rank << 24 | offset`."""
 OFFSET_MASK = (1 << RANK_SHIFT) - 1
-_BANKS = 32
 
 
 class SharedMemory:
@@ -111,16 +109,18 @@ class SharedMemory:
 
 
 def count_bank_conflicts(group: Warpgroup, lanes: Array, offsets: Array, size: int) -> None:
-    if conflicts := _bank_conflicts(lanes.tobytes(), (offsets - (offsets[0] & ~3)).tobytes(), size):
+    if conflicts := _bank_conflicts(
+        lanes.tobytes(), (offsets - (offsets[0] & ~3)).tobytes(), size, group.grid.device.banks
+    ):
         group.grid.statistics.bank_conflicts[group.grid.program.origins[group.pc].place] += conflicts
 
 
 @lru_cache(maxsize=4096)
-def _bank_conflicts(lane_bytes: bytes, offset_bytes: bytes, size: int) -> int:
-    """A pass serves 128 bytes' worth of a warp's lanes, and one word from each bank."""
+def _bank_conflicts(lane_bytes: bytes, offset_bytes: bytes, size: int, banks: int) -> int:
+    """A pass serves one word from each bank, to as many neighbouring lanes as would use that many words."""
     lanes, offsets = np.frombuffer(lane_bytes, np.int64), np.frombuffer(offset_bytes, np.int64)
-    passes = lanes // min(WARP, 128 // size)
+    passes = lanes // (4 * banks // max(size, 4))
     words = np.unique(passes << 32 | (offsets // 4) % (1 << 30))
-    load = np.zeros((passes.max() + 1, _BANKS), np.int64)
-    np.add.at(load, (words >> 32, words % _BANKS), 1)
+    load = np.zeros((passes.max() + 1, banks), np.int64)
+    np.add.at(load, (words >> 32, words % banks), 1)
     return int(np.maximum(load.max(axis=1) - 1, 0).sum())

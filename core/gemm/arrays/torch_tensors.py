@@ -102,6 +102,8 @@ class TorchFramework(Framework):
         device = like[_DEVICE]
         if device.type == "cpu":
             return lambda: 0
+        if device.type == "musa":
+            return lambda: int(torch.musa.current_stream(device.index).musa_stream)  # type: ignore[attr-defined]
         # The public torch.cuda.current_stream() costs 40 times as much. Triton and Inductor call this too.
         return partial(torch._C._cuda_getCurrentRawStream, device.index)
 

@@ -25,7 +25,7 @@ from gemm.errors import GemmError, InvalidInput, Unsupported
 from gemm.registry import find_backend, open_device
 
 #: The peer on each kind of device, where it is installed.
-_DEFAULT_PEERS = {"cuda": "cublas"}
+_DEFAULT_PEERS = {"cuda": "cublas", "musa": "mublas"}
 #: For a warning only: what a CPU of a few cores sustains, and the calls that a case takes beside its rounds.
 _CPU_FLOPS, _UNTIMED_CALLS = 1e11, 4
 _CPU_SHAPES = ("256x256x256", "512x512x512", "1024x1024x1024")
@@ -36,7 +36,7 @@ def bench(
     backend: options.BackendName = None,
     against: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="The peer, or none. By default cublas, on a CUDA device."),
+        typer.Option(metavar="NAME", help="The peer, or none. By default the vendor's library."),
     ] = None,
     device: options.DeviceName = None,
     group: options.Groups = None,

@@ -7,7 +7,7 @@ from gemm_emulator.errors import Hazard, UnsupportedPtx
 from gemm_emulator.instructions.convergence import WHOLE_WARPGROUP
 from gemm_emulator.lanes import lanes_where
 from gemm_emulator.program import EXIT, Action, Gate, Step
-from gemm_emulator.scalars import B32, PRED
+from gemm_emulator.scalars import B32, B64, PRED
 from gemm_emulator.warpgroup import Warpgroup
 
 
@@ -37,9 +37,31 @@ def _branch_by_index(form: Form) -> list[Step]:
     return [*steps, Step(fall_off)]
 
 
-@instruction("call", "st.param")
-def _call(form: Form) -> Step:
-    raise UnsupportedPtx("function calls, printf among them, are not modelled; have the function inlined")
+@instruction("st.param")
+def _pass_argument(form: Form) -> Action:
+    scalar = form.scalar()
+    where, origin = form.expect(2)
+    slot, source = (
+        form.argument(where.strip("[]").partition("+")[0], scalar),
+        form.source(origin, scalar, wider=True),
+    )
+    return lambda group, lanes: group.copy(slot, lanes, source)
+
+
+@instruction("call")
+def _call(form: Form) -> Action:
+    form.flag("uni")
+    if form.operands[0] != "__assertfail":
+        raise UnsupportedPtx("function calls, printf among them, are not modelled; have the function inlined")
+    message = form.argument(form.operands[1].lstrip("("), B64)
+
+    def action(group: Warpgroup, lanes: int) -> None:
+        address = group.uniform(message, lanes, "an assertion's message")
+        buffer = group.grid.memory.find(address)
+        text = bytes(buffer.data[address - buffer.start :]).partition(b"\0")[0]
+        raise Hazard("trap", f"an assertion failed: {text.decode(errors='replace')}")
+
+    return action
 
 
 @instruction("ret", "exit")

@@ -15,10 +15,10 @@ _MAX_BYTES = 2 << 30
 _DIGEST_BYTES = 32
 
 
-def read(key: str) -> bytes | None:
+def read(key: str, root: Path | None = None) -> bytes | None:
     """The entry, unless it is absent or damaged. The driver may crash on a damaged binary, or run it."""
     try:
-        entry = _store(cache_folder()).get(key)
+        entry = _store(root or cache_folder()).get(key)
     except OSError:
         return None
     if entry is None:
@@ -27,13 +27,14 @@ def read(key: str) -> bytes | None:
     return zlib.decompress(payload) if digest == _digest(key, payload) else None
 
 
-def write(key: str, entry: bytes) -> None:
+def write(key: str, entry: bytes, root: Path | None = None) -> None:
+    root = root or cache_folder()
     payload = zlib.compress(entry, level=1)
     try:
-        _store(cache_folder())[key] = _digest(key, payload) + payload
+        _store(root)[key] = _digest(key, payload) + payload
     except OSError as error:
         warnings.warn(
-            f"cannot write to the kernel cache at {cache_folder()} ({error.strerror}), so each process "
+            f"cannot write to the kernel cache at {root} ({error.strerror}), so each process "
             "compiles its own kernels; set GEMM_CACHE_DIR to a writable folder",
             stacklevel=1,
         )

@@ -36,6 +36,14 @@ class Program:
     #: Such as "sm_90a".
     target: str
     parameters: tuple[tuple[str, str], ...] = ()
+    #: Further folders whose files it can include.
+    includes: tuple[Path, ...] = ()
+
+    @property
+    def prelude(self) -> str:
+        """The macros, as source."""
+        macros = (("GEMM_KERNEL", self.entry), *self.parameters)
+        return "".join(f"#define {name} {value}\n" for name, value in macros)
 
     @classmethod
     def of(cls, source: Path, entry: str, target: str, parameters: Mapping[str, object]) -> Program:
@@ -71,9 +79,9 @@ def nvrtc_version() -> tuple[int, int]:
     return major, minor
 
 
-def sources_digest(folder: Path) -> str:
-    """A hash of the kernel sources in a folder and of the shared headers."""
-    return hashlib.sha256(repr(sorted(_sources(folder).items())).encode()).hexdigest()
+def sources_digest(*folders: Path) -> str:
+    """A hash of the kernel sources in some folders and of the shared headers."""
+    return hashlib.sha256(repr(sorted(_sources(*folders).items())).encode()).hexdigest()
 
 
 @functools.cache
@@ -90,12 +98,12 @@ def _nvrtc() -> Any:
 
 
 @functools.cache
-def _sources(folder: Path) -> dict[str, bytes]:
+def _sources(*folders: Path) -> dict[str, bytes]:
     """Kernel files by the name that includes them. They are read once, so a hash and a build always agree."""
     return {
         path.relative_to(root).as_posix(): path.read_bytes()
-        for root in (KERNELS, folder)
-        for pattern in ("*.cu", "*.cuh", "*/*.cuh")
+        for root in (KERNELS, *folders)
+        for pattern in ("*.cu", "*.cuh", "*/*.cuh", "*.mu", "*.muh", "*.h")
         for path in root.glob(pattern)
     }
 
@@ -103,24 +111,23 @@ def _sources(folder: Path) -> dict[str, bytes]:
 def _cached(program: Program, assemble: bool) -> tuple[bytes, str]:
     target = program.target if assemble else program.target.replace("sm_", "compute_")
     options = [*_OPTIONS, f"--gpu-architecture={target}", *(["--ptxas-options=-v"] if assemble else [])]
-    macros = (("GEMM_KERNEL", program.entry), *program.parameters)
-    prelude = "".join(f"#define {name} {value}\n" for name, value in macros)
-    identity = (nvrtc_version(), options, prelude, program.source.name, sources_digest(program.source.parent))
+    digest = sources_digest(program.source.parent, *program.includes)
+    identity = (nvrtc_version(), options, program.prelude, program.source.name, digest)
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
     if (entry := cache.read(key)) is None:
-        code, log = _compile(program, prelude, options, assemble)
+        code, log = _compile(program, options, assemble)
         entry = log.encode() + b"\0" + code
         cache.write(key, entry)
     log_bytes, _, code = entry.partition(b"\0")
     return code, log_bytes.decode()
 
 
-def _compile(program: Program, prelude: str, options: list[str], assemble: bool) -> tuple[bytes, str]:
+def _compile(program: Program, options: list[str], assemble: bool) -> tuple[bytes, str]:
     nvrtc = _nvrtc()
-    files = _sources(program.source.parent)
+    files = _sources(program.source.parent, *program.includes)
     if program.source.name not in files:
         raise DeviceError(f"there is no kernel source at {program.source}")
-    headers = {**files, "parameters.cuh": prelude.encode()}
+    headers = {**files, "parameters.cuh": program.prelude.encode()}
     names = [name.encode() for name in headers]
     status, handle = nvrtc.nvrtcCreateProgram(
         files[program.source.name], program.source.name.encode(), len(names), list(headers.values()), names

@@ -10,24 +10,17 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 import gemm_emulator
 from gemm import DeviceError, InvalidInput, OutOfMemory, Spec, Unsupported
 from gemm.contract import Buffer, Operands, progress
 from gemm.host import HostBuffer, HostDevice
 from gemm_nvidia_common.compiler import compile_ptx
 from gemm_nvidia_common.launch import (
-    Address,
-    Argument,
     Card,
     Launch,
-    Leaf,
     NvidiaDevice,
-    Scalar,
     TensorMap,
-    leaves,
-    size_and_alignment,
+    pack,
 )
 
 #: Few, so that even a small product makes a persistent kernel take several tiles; and enough for any cluster.
@@ -149,7 +142,7 @@ class EmulatedDevice(HostDevice, NvidiaDevice):
                 entry,
                 grid=launch.grid,
                 block=launch.block,
-                args=[_pack(argument, operands) for argument in launch.arguments],
+                args=[pack(argument, operands, _encode_map) for argument in launch.arguments],
                 cluster=launch.cluster,
                 shared_bytes=launch.shared_bytes,
                 seed=_setting("GEMM_EMULATOR_SEED", 0, least=0),
@@ -165,25 +158,9 @@ class EmulatedDevice(HostDevice, NvidiaDevice):
             return list(self._allocations)
 
 
-def _pack(argument: Argument, operands: Operands) -> bytes:
-    packed = bytearray(size_and_alignment(argument)[0])
-    for offset, leaf in leaves(argument):
-        value = _encode(leaf, operands)
-        packed[offset : offset + len(value)] = value
-    return bytes(packed)
-
-
-def _encode(leaf: Leaf, operands: Operands) -> bytes:
-    if isinstance(leaf, TensorMap):
-        address = leaf.address.resolve(operands)
-        fields = (leaf.element, leaf.extents, leaf.byte_strides, leaf.box, leaf.swizzle_bytes)
-        return bytes(gemm_emulator.TensorMap(address, *fields))
-    if isinstance(leaf, Address):
-        return np.uint64(leaf.resolve(operands)).tobytes()
-    if isinstance(leaf, Scalar):
-        with np.errstate(over="ignore"):
-            return leaf.type(getattr(operands, leaf.slot)).tobytes()
-    return leaf.tobytes()
+def _encode_map(tensor_map: TensorMap, address: int) -> bytes:
+    fields = (tensor_map.element, tensor_map.extents, tensor_map.byte_strides, tensor_map.box)
+    return bytes(gemm_emulator.TensorMap(address, *fields, tensor_map.swizzle_bytes))
 
 
 def _setting(name: str, default: int, *, least: int) -> int:

@@ -44,13 +44,14 @@ def sum_type(spec: Spec) -> DType:
     return {DType.int8: DType.int32, DType.fp64: DType.fp64}.get(spec.a.dtype, DType.fp32)
 
 
-def epilogue_parameters(spec: Spec) -> dict[str, object]:
+def epilogue_parameters(spec: Spec, in_pairs: bool = True) -> dict[str, object]:
+    """`in_pairs` is false for a kernel that calls `write_one`."""
     return {
         "GEMM_SUM": sum_type(spec),
         "GEMM_OUTPUT": spec.d.dtype,
-        "GEMM_OUTPUT_PAIRED": _is_paired(spec.d),
+        "GEMM_OUTPUT_PAIRED": in_pairs and _is_paired(spec.d),
         "GEMM_ACTIVATION": spec.activation or "none",
-        **{f"GEMM_{slot.upper()}": _term(slot, spec.operands.get(slot)) for slot in _TERMS},
+        **{f"GEMM_{slot.upper()}": _term(slot, spec.operands.get(slot), in_pairs) for slot in _TERMS},
     }
 
 
@@ -58,7 +59,7 @@ def epilogue_arguments(product: Product) -> Struct:
     spec = product.spec
     real = np.float64 if sum_type(spec) is DType.fp64 else np.float32
     return Struct.of(
-        *(_strided(spec.operands.get(slot), product.addresses.get(slot)) for slot in ("d", *_TERMS)),
+        *(strided_argument(spec.operands.get(slot), product.addresses.get(slot)) for slot in ("d", *_TERMS)),
         np.int32(check_count("M", spec.m)),
         np.int32(check_count("N", spec.n)),
         Scalar("alpha", real) if product.applies_alpha else real(1),
@@ -97,17 +98,20 @@ def _is_paired(operand: Operand) -> bool:
     return column_stride == 1 and is_even and layout.alignment >= pair_bytes
 
 
-def _term(slot: str, operand: Operand | None) -> str:
+def _term(slot: str, operand: Operand | None, in_pairs: bool) -> str:
     if operand is None:
         return "Term<Absent, false, AlongRow::constant>"
     *_, row_stride, column_stride = operand.layout.strides
-    along_row = "constant" if column_stride == 0 else "paired" if _is_paired(operand) else "strided"
+    along_row = (
+        "constant" if column_stride == 0 else "paired" if in_pairs and _is_paired(operand) else "strided"
+    )
     # C always has its rows checked, since that is also how it goes unread at beta = 0.
     varies_by_row = slot == "c" or row_stride != 0
     return f"Term<{operand.dtype}, {str(varies_by_row).lower()}, AlongRow::{along_row}>"
 
 
-def _strided(operand: Operand | None, address: Address | None) -> Struct:
+def strided_argument(operand: Operand | None, address: Address | None) -> Struct:
+    """A `Strided`."""
     *batch, row_stride, column_stride = operand.layout.strides if operand else (0, 0)
     strides = (*batch_axes(tuple(batch), 0), row_stride, column_stride)
     return Struct.of(address or np.uint64(0), *map(np.int64, strides))

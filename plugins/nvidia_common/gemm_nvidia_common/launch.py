@@ -162,3 +162,23 @@ def leaves(argument: Argument, base: int = 0) -> Iterator[tuple[int, Leaf]]:
             yield from leaves(field, base + offset)
     else:
         yield base, argument
+
+
+def pack(
+    argument: Argument, operands: Operands, encode_map: Callable[[TensorMap, int], bytes] | None = None
+) -> bytes:
+    """An argument's bytes for one call. `encode_map` is needed if it holds tensor maps."""
+    packed = bytearray(size_and_alignment(argument)[0])
+    for offset, leaf in leaves(argument):
+        if isinstance(leaf, TensorMap):
+            assert encode_map
+            value = encode_map(leaf, leaf.address.resolve(operands))
+        elif isinstance(leaf, Address):
+            value = np.uint64(leaf.resolve(operands)).tobytes()
+        elif isinstance(leaf, Scalar):
+            with np.errstate(over="ignore"):
+                value = leaf.type(getattr(operands, leaf.slot)).tobytes()
+        else:
+            value = leaf.tobytes()
+        packed[offset : offset + len(value)] = value
+    return bytes(packed)

@@ -44,7 +44,7 @@ template <class Element, bool varies_by_row, AlongRow along_row> struct Term {
       column_stride = along_row == AlongRow::strided ? operand.column_stride : along_row == AlongRow::paired;
       origin = operand.matrix<const Element>(batch) + row * row_stride + column * column_stride;
       // Or the compiler works out every element's offset once, before the first tile, and spills them all.
-      if constexpr (along_row == AlongRow::strided) asm volatile("" : "+l"(column_stride));
+      if constexpr (along_row == AlongRow::strided) hide_from_compiler(column_stride);
     }
   }
 
@@ -66,17 +66,6 @@ template <class Element, bool varies_by_row, AlongRow along_row> struct Term {
 };
 
 enum class Activation { none, relu, gelu, gelu_tanh, silu };
-
-// Each of these two is good to about a unit in the last place.
-INLINE float power_of_two(float exponent) {
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
-  return power;
-}
-INLINE float reciprocal(float value) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-}
 
 // x · sigmoid(t), given -t · log2(e).
 INLINE float times_sigmoid(float x, float exponent) { return x * reciprocal(1.0f + power_of_two(exponent)); }
@@ -185,6 +174,12 @@ class Epilogue {
       line[right * arguments.d.column_stride] = pair.first;
       if (right + 1 < columns_left) line[(right + 1) * arguments.d.column_stride] = pair.second;
     }
+  }
+
+  // The same for one element, of a kernel whose sums do not come in pairs. No term may then be `paired`.
+  template <class Sum> INLINE void write_one(Sum sum, int down, int right) const {
+    const Element element = unpack(apply(sum, sum, down, right)).first;
+    if (down < rows_left && right < columns_left) d[down * arguments.d.row_stride + right * arguments.d.column_stride] = element;
   }
 
  private:

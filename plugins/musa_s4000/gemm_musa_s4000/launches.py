@@ -1,0 +1,81 @@
+"""The launch for a spec under a configuration, on an S4000 or through the stand-in."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from gemm import DType, Operand, Spec
+from gemm_musa_s4000.config import STEP_K, Config, is_k_major
+from gemm_nvidia_common import (
+    Address,
+    Card,
+    Launch,
+    Product,
+    Program,
+    Struct,
+    ceil_div,
+    check_count,
+    epilogue_arguments,
+    epilogue_parameters,
+    schedule_argument,
+)
+from gemm_nvidia_common.epilogue import strided_argument
+
+KERNELS = Path(__file__).parent / "kernels"
+STAND_IN = Path(__file__).parent / "stand_in"
+#: mcc's default, mp_21, has no MMA.
+TARGET = "mp_22"
+
+_BUILTINS = {DType.fp16: "__musa_fmma_m32n32k16_mma", DType.bf16: "__musa_bfmma_m32n32k16_mma"}
+
+
+def launch_for(spec: Spec, config: Config) -> Launch:
+    inputs = {"a": spec.a, "b": spec.b.transposed()}
+    grid = (ceil_div(spec.m, config.tile), ceil_div(spec.n, config.tile))
+    arguments = Struct.of(
+        *(strided_argument(operand, Address(slot)) for slot, operand in inputs.items()),
+        epilogue_arguments(Product.of(spec)),
+        schedule_argument(*grid, spec.batch, config.band, runs_down=False),
+        np.int32(check_count("K", spec.k)),
+    )
+    parameters: dict[str, object] = {
+        "GEMM_TILE": config.tile,
+        "GEMM_WMMA": int(config.mma == "wmma"),
+        "GEMM_BUILTIN": _BUILTINS[spec.a.dtype],
+        "GEMM_STAGES": config.stages,
+        "GEMM_SHARED_BYTES": config.shared_bytes,
+    }
+    for slot, operand in inputs.items():
+        parameters[f"GEMM_{slot.upper()}_K_MAJOR"] = is_k_major(operand)
+        parameters[f"GEMM_{slot.upper()}_ALIGNED"] = is_aligned(operand)
+    orders = ("r" if is_k_major(spec.a) else "c") + ("c" if is_k_major(inputs["b"]) else "r")
+    tile = f"{config.tile}x{config.tile}x{STEP_K}"
+    name = f"musa_{spec.a.dtype}_{spec.d.dtype}_{orders}_{tile}_{config.mma}_s{config.stages}"
+    return Launch(
+        Program.of(KERNELS / "gemm.mu", name, TARGET, parameters | epilogue_parameters(spec, in_pairs=False)),
+        grid=(check_count("the number of blocks", math.prod((*grid, *spec.batch))), 1, 1),
+        block=(config.threads, 1, 1),
+        arguments=(arguments,),
+        shared_bytes=config.shared_bytes,
+    )
+
+
+def is_aligned(operand: Operand) -> bool:
+    return operand.layout.direct_order(operand.dtype.itemsize) is not None
+
+
+def through_stand_in(launch: Launch, card: Card) -> Launch:
+    """The same source and arguments, for an NVIDIA card. Its name says so wherever it is shown."""
+    program = launch.program
+    standing_in = Program(
+        STAND_IN / "on_nvidia.cu",
+        f"{program.entry}_stand_in",
+        "sm_{}{}".format(*card.capability),
+        (*program.parameters, ("GEMM_SOURCE", f'"{program.source.name}"')),
+        includes=(program.source.parent,),
+    )
+    return replace(launch, program=standing_in)

@@ -1,0 +1,37 @@
+"""The distinct paths through the MUSA kernel, each with a recipe that takes it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gemm import DType, Spec
+from gemm.contract import Variant
+from gemm_musa_s4000.config import STEP_K, Config, is_k_major
+from gemm_musa_s4000.launches import is_aligned
+
+
+def _variants(names: str, dtype: DType, tile: int, mma: str, stages: int = 1, **recipe: Any) -> list[Variant]:
+    """Several variants may share one recipe, which spares the conformance suite a compilation."""
+    config = {"tile": tile, "mma": mma, "stages": stages}
+    recipe |= {"m_edges": (tile,), "n_edges": (tile,), "k_edges": (STEP_K, 2 * STEP_K)}
+    return [Variant(name, dtype, config=config, **recipe) for name in names.split()]
+
+
+VARIANTS = (
+    *_variants("wmma-fp16 tile-256 through-registers", DType.fp16, 256, "wmma"),
+    *_variants("builtin-bf16 tile-128 a-k-major b-k-major", DType.bf16, 128, "builtin"),
+    *_variants("builtin-fp16 tile-64 a-mn-major b-mn-major", DType.fp16, 64, "builtin", layout="cr"),
+    *_variants("asynchronous", DType.bf16, 64, "builtin", 2, layout="rr"),
+    *_variants("unaligned", DType.fp16, 64, "builtin", layout="cc", aligned=False),
+)
+
+
+def variants_of(spec: Spec, config: Config) -> frozenset[str]:
+    inputs = {"a": spec.a, "b": spec.b.transposed()}
+    names = {f"{config.mma}-{spec.a.dtype}", f"tile-{config.tile}"}
+    names.add("asynchronous" if config.stages == 2 else "through-registers")
+    if config.mma == "builtin":
+        names |= {f"{slot}-{'k' if is_k_major(operand) else 'mn'}-major" for slot, operand in inputs.items()}
+    if not all(map(is_aligned, inputs.values())):
+        names.add("unaligned")
+    return frozenset(names)
