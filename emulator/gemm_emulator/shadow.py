@@ -12,6 +12,8 @@ from gemm_emulator.clocks import Access, is_atomic, is_by_sibling
 from gemm_emulator.errors import Hazard
 from gemm_emulator.scalars import Array
 
+_PAGE_BYTES = 512
+
 
 @dataclass(frozen=True, slots=True)
 class Span:
@@ -23,6 +25,11 @@ class Span:
     low: int
     high: int
 
+    @property
+    def pages(self) -> int:
+        """A bit for each page that it may touch."""
+        return (2 << (self.high - 1) // _PAGE_BYTES) - (1 << self.low // _PAGE_BYTES)
+
     @staticmethod
     def contiguous(offset: int, length: int) -> Span:
         return Span(slice(offset // 16, (offset + length) // 16), 16, offset, offset + length)
@@ -33,8 +40,7 @@ class _Reads:
     """The last reads by four neighbouring agents, such as the warps of one warpgroup."""
 
     stamps: Array
-    low: int
-    high: int
+    pages: int = 0
 
 
 class Shadow:
@@ -54,23 +60,22 @@ class Shadow:
         agent = int(access.agent[0]) if isinstance(access.agent, np.ndarray) else access.agent
         base = agent - agent % 4
         if (reads := self._reads.get(base)) is None:
-            reads = self._reads[base] = _Reads(
-                np.zeros((4, len(self._written)), np.int64), span.low, span.high
-            )
-        reads.low, reads.high = min(reads.low, span.low), max(reads.high, span.high)
+            reads = self._reads[base] = _Reads(np.zeros((4, len(self._written)), np.int64))
+        reads.pages |= span.pages
         reads.stamps.reshape(4, -1, cells)[access.agent - base, span.index] = _column(access.stamp)
 
     def write(self, access: Access, span: Span, changed: Callable[[], Array] | None = None) -> None:
         """`changed` says which pieces get a new value. Warps may race to write the same one."""
         cells = self._cells(span)
         self._check_writes(access, span, cells, "write", changed)
+        pages = span.pages
         for base, reads in self._reads.items():
-            if reads.low < span.high and span.low < reads.high:
+            if reads.pages & pages:
                 stamps = _pick(reads.stamps.reshape(4, -1, cells), span.index, axis=1)
                 late = stamps > access.known[access.row, base : base + 4].T.reshape(4, -1, 1)
-                if access.warp_agents:
-                    own = access.warp_agents[0][:, None] == base + np.arange(4).reshape(4, 1, 1)
-                    late |= own & is_by_sibling(stamps, access.stamp[:, None])
+                if access.warp_agents and 0 <= access.warp_agents[0][0] - base < 4:
+                    own = access.warp_agents[0] - base, np.arange(stamps.shape[1])
+                    late[own] |= is_by_sibling(stamps[own], access.stamp[:, None])
                 if access.atomic:
                     late &= ~is_atomic(stamps)
                 if np.count_nonzero(late):

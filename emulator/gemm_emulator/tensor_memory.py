@@ -16,6 +16,9 @@ LANES, COLUMNS = 128, 512
 LANE_SHIFT = 16
 """An address is `lane << 16 | column`."""
 
+Region = tuple[slice, slice]
+"""Which of the two halves of each warp's 32 lanes, and which columns."""
+
 
 class TensorMemory:
     def __init__(self, block: Block) -> None:
@@ -28,9 +31,9 @@ class TensorMemory:
         self.may_allocate = True
         self.allocator: tuple[int, int] | None = None
         """The agent and the stamp of the last allocation."""
-        self._writer = np.zeros(COLUMNS, np.intp)
-        self._written = np.zeros(COLUMNS, np.int64)
-        self._accumulator = np.zeros(COLUMNS, np.int64)
+        self._writer = np.zeros((2, COLUMNS), np.intp)
+        self._written = np.zeros((2, COLUMNS), np.int64)
+        self._accumulator = np.zeros((2, COLUMNS), np.int64)
         self._loaded: dict[int, Array] = {}
         """By warp, the stamp of its last load of each column."""
 
@@ -50,41 +53,41 @@ class TensorMemory:
                 return
         raise Hazard("deadlock", f"{self} has no {count} free columns")
 
-    def columns(self, first: int, count: int) -> slice:
+    def region(self, first: int, count: int, half: int | None = None) -> Region:
         if not any(start <= first and first + count <= start + n for start, n in self.allocations.items()):
             raise Hazard(
                 "out of bounds", f"columns {first} to {first + count - 1} of {self} are not allocated"
             )
-        return slice(first, first + count)
+        return slice(None) if half is None else slice(half, half + 1), slice(first, first + count)
 
-    def load(self, warp: int, columns: slice, stamp: int) -> None:
-        self._check_writes(warp, columns, "load from")
-        self._loaded.setdefault(warp, np.zeros(COLUMNS, np.int64))[columns] = stamp
+    def load(self, warp: int, region: Region, stamp: int) -> None:
+        self._check_writes(warp, region, "load from")
+        self._loaded.setdefault(warp, np.zeros((2, COLUMNS), np.int64))[region] = stamp
 
-    def multiply(self, warp: int, columns: slice, stamp: int, accumulator: int) -> None:
+    def multiply(self, warp: int, region: Region, stamp: int, accumulator: int) -> None:
         """One thread's MMAs follow one another if they have the same `accumulator`: its place and shape."""
         agent = self.block.cluster.clocks.wgmma + warp
-        chained = (self._writer[columns] == agent) & (self._accumulator[columns] == accumulator)
+        chained = (self._writer[region] == agent) & (self._accumulator[region] == accumulator)
         if not chained.all():
-            self._check_writes(warp, columns, "MMA into")
-        self._check_loads(warp, columns, "MMA into")
-        self._writer[columns], self._written[columns], self._accumulator[columns] = agent, stamp, accumulator
+            self._check_writes(warp, region, "MMA into")
+        self._check_loads(warp, region, "MMA into")
+        self._writer[region], self._written[region], self._accumulator[region] = agent, stamp, accumulator
 
-    def check_idle(self, warp: int, columns: slice) -> None:
+    def check_idle(self, warp: int, region: Region) -> None:
         """Freeing is synchronous, and so needs no fence."""
-        self._check_writes(warp, columns, "freeing of", fenced=False)
-        self._check_loads(warp, columns, "freeing of", fenced=False)
+        self._check_writes(warp, region, "freeing of", fenced=False)
+        self._check_loads(warp, region, "freeing of", fenced=False)
 
-    def _check_writes(self, warp: int, columns: slice, action: str, fenced: bool = True) -> None:
-        writers = self._writer[columns]
-        self._check(warp, writers, writers, self._written[columns], action, "MMA", fenced)
+    def _check_writes(self, warp: int, region: Region, action: str, fenced: bool = True) -> None:
+        writers = self._writer[region].ravel()
+        self._check(warp, writers, writers, self._written[region].ravel(), action, "MMA", fenced)
 
-    def _check_loads(self, warp: int, columns: slice, action: str, fenced: bool = True) -> None:
+    def _check_loads(self, warp: int, region: Region, action: str, fenced: bool = True) -> None:
         clocks = self.block.cluster.clocks
         for loader, stamps in self._loaded.items():
             agent = np.array([clocks.tensor_loaded + loader])
             passed = agent if loader == warp else agent - clocks.tensor_loaded + clocks.tensor_fenced
-            self._check(warp, agent, passed, stamps[columns].max(keepdims=True), action, "load", fenced)
+            self._check(warp, agent, passed, stamps[region].max().ravel(), action, "load", fenced)
 
     def _check(
         self, warp: int, agents: Array, passed: Array, stamps: Array, action: str, other: str, fenced: bool

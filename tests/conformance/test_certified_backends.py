@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 import gemm
-from gemm.registry import registry
 from gemm_conformance.clauses import CLAUSES
 
 ROOT = Path(__file__).parents[2]
@@ -27,9 +26,26 @@ CERTIFICATE = {
 }
 
 
-@pytest.mark.parametrize("backend", [b.name for b in registry().backends if "emulator" in b.device_kinds])
-def test_each_gpu_backend_conforms_on_the_emulator(command, backend):
-    status, text, _ = command("conform", "--backend", backend, "--device", "emulator", "--json")
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "card", "level", "seed"),
+    [
+        ("sm80", "sm_80", "quick", 1),
+        ("sm80", "sm_89", "quick", 2),
+        ("sm90", "sm_90", "quick", 1),
+        ("sm100", "sm_103", "quick", 1),
+        *(("sm100", "sm_100", "full", seed) for seed in range(3)),
+    ],
+)
+def test_a_backend_conforms_on_other_emulated_cards_and_schedules(
+    command, monkeypatch, backend, card, level, seed
+):
+    """Four SMs hold one or two clusters, so each takes several tiles."""
+    for name, value in {"ARCH": card, "SEED": seed, "SMS": 4}.items():
+        monkeypatch.setenv(f"GEMM_EMULATOR_{name}", str(value))
+    status, text, _ = command(
+        "conform", "--backend", backend, "--device", "emulator", "--level", level, "--json"
+    )
     certificate = json.loads(text)
     assert status == 0, certificate["smallest_failures"]
     assert certificate["evidence"] == "emulated"

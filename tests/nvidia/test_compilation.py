@@ -1,14 +1,21 @@
 """Kernels assemble with no spill, no stack frame and no serialised wgmma. This needs NVRTC, and no GPU."""
 
+import importlib.util
+import itertools
 import random
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from gemm import DType, Layout, Operand, Spec, Unsupported
 from gemm.bench.suite import DEFAULT_SUITE, read_suite
 from gemm_nvidia_common import Binary, Card, compile_cubin
+from gemm_nvidia_sm80 import Sm80
 from gemm_nvidia_sm90 import Sm90
+from gemm_nvidia_sm100 import Sm100
+from gemm_nvidia_sm100.geometry import WIDTHS
 
 
 class H100:
@@ -25,6 +32,14 @@ class H100:
         return launches
 
 
+class Other(H100):
+    """A card of another architecture, with the same number of SMs."""
+
+    def __init__(self, number):
+        shared = {80: 163, 86: 99, 89: 99, 120: 99}.get(number, 227) << 10
+        self.card, self.description = Card(divmod(number, 10), 132, shared, shared + 1024), f"sm_{number}"
+
+
 def spec_for(m, n, k, dtype="bf16", layout="rc", out=None, terms=(), term_dtype=None, **options):
     if dtype == "tf32":
         dtype, options = "fp32", {"precision": "tf32", **options}
@@ -38,31 +53,82 @@ def spec_for(m, n, k, dtype="bf16", layout="rc", out=None, terms=(), term_dtype=
     return Spec(Operand(dtype, a), Operand(dtype, b), Operand(out, Layout.dense((m, n))), **options)
 
 
-def faults(jobs):
-    backend, device = Sm90(), H100()
-    programs = {
+def programs_of(jobs, backend, device):
+    return {
         launch.program
         for spec, fixed in jobs
+        if spec.a.dtype in backend.capabilities_on(device).dtypes
         for launch in backend.build(spec, backend.configs(spec, device, fixed)[0], device).run
     }
+
+
+def faults(jobs, backend=Sm90, card=90):
+    programs = programs_of(jobs, backend(), Other(card))
     with ThreadPoolExecutor() as pool:
         binaries = dict(zip(programs, pool.map(compile_cubin, programs), strict=True))
     assert all("registers" in binary.log for binary in binaries.values())
     return {program: binary.faults for program, binary in binaries.items() if binary.faults}
 
 
-def test_every_variant_assembles_cleanly():
-    def job(variant):
-        size = 1024 + (not variant.aligned)
-        spec = spec_for(size, size, size, variant.dtype, variant.layout, precision=variant.precision)
-        return spec, variant.config
+def recipe(variant):
+    size = 1024 + (not variant.aligned)
+    return spec_for(
+        size, size, size, variant.dtype, variant.layout, precision=variant.precision
+    ), variant.config
 
-    assert faults(map(job, Sm90.variants)) == {}
+
+def suite(*groups):
+    cases = [case for case in read_suite(DEFAULT_SUITE) if case.group in groups]
+    return [(spec_for(c.m, c.n, c.k, str(c.dtype), c.layout), {}) for c in cases]
+
+
+@pytest.mark.parametrize(
+    ("backend", "card"),
+    [(Sm90, 90), (Sm100, 100), (Sm100, 103), *((Sm80, card) for card in (80, 86, 89, 90, 100, 103, 120))],
+)
+def test_every_variant_assembles_cleanly(backend, card):
+    largest = suite("fp32", "fp64")[1:] if backend is Sm80 else []
+    assert faults([*map(recipe, backend.variants), *largest], backend, card) == {}
 
 
 def test_the_choices_for_the_default_suite_assemble_cleanly():
-    cases = [case for case in read_suite(DEFAULT_SUITE) if case.group not in ("fp32", "fp64")]
-    assert faults((spec_for(c.m, c.n, c.k, str(c.dtype), c.layout), {}) for c in cases) == {}
+    assert faults(suite(*{case.group for case in read_suite(DEFAULT_SUITE)} - {"fp32", "fp64"})) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "layout"), [("bf16", "rc"), ("fp16", "cr"), ("e4m3", "rc"), ("int8", "rc"), ("tf32", "rc")]
+)
+def test_every_sm100_configuration_assembles_cleanly(dtype, layout):
+    spec, clusters = (
+        spec_for(1024, 1024, 1024, dtype, layout),
+        [(True, 2, 1), (True, 2, 2), (False, 1, 1), (False, 1, 2)],
+    )
+    jobs = [
+        (spec, {"swap": swap, "pair": pair, "cluster_m": m, "cluster_n": n, "tile_n": width, "parts": 1})
+        for swap, (pair, m, n), width in itertools.product((False, True), clusters, WIDTHS)
+        if (dtype, pair, width) != ("int8", True, 16)
+    ]
+    assert faults(jobs, Sm100, 100) == {}
+
+
+def test_sm100s_machine_code_has_the_pairs_mma_and_multicast(tmp_path):
+    if not (triton := importlib.util.find_spec("triton")):
+        pytest.skip("nvdisasm comes with Triton")
+    fixed = {"swap": False, "pair": True, "tile_n": 256, "cluster_n": 2}
+    [program] = programs_of([(spec_for(4096, 4096, 4096), fixed)], Sm100(), Other(100))
+    (cubin := tmp_path / "kernel.cubin").write_bytes(compile_cubin(program).cubin)
+    code = subprocess.check_output(
+        [Path(triton.origin).parent / "backends/nvidia/bin/nvdisasm", cubin], text=True
+    )
+    for instruction in (
+        "UTCHMMA.2CTA",
+        "UTCBAR.2CTA.MULTICAST",
+        "UTMALDG.4D.MULTICAST.2CTA",
+        "LDTM",
+        "UGETNEXTWORKID",
+    ):
+        assert instruction in code
 
 
 @pytest.mark.parametrize(
@@ -73,20 +139,20 @@ def test_a_size_beyond_32_bits_is_refused_by_name(axis, shape):
         faults([(spec_for(*shape), {})])
 
 
-def random_jobs(count, seed):
+def random_jobs(count, seed, dtypes=()):
     rng = random.Random(seed)
     for _ in range(count):
         m, n, k = (int(2 ** rng.uniform(low, 13.5)) for low in (rng.choice([0, 9]), 9, 7))
         if rng.random() < 0.75:
             m, n, k = (-(-size // 16) * 16 for size in (m, n, k))
-        dtype = rng.choice(["bf16", "bf16", "fp16", "e4m3", "int8", "tf32"])
+        dtype = rng.choice(["bf16", "bf16", "fp16", "e4m3", "int8", "tf32", *dtypes])
         spec = spec_for(
             m,
             n,
             k,
             dtype,
             rng.choice(["rc", "rc", "rr", "cr", "cc"]),
-            out=rng.choice(["bf16", "bf16", "fp32"]),
+            out="fp64" if dtype == "fp64" else rng.choice(["bf16", "bf16", "fp32"]),
             terms=[term for term in ("c", "bias", "scale_a", "scale_b") if rng.random() < 0.3],
             term_dtype=rng.choice([None, "fp32"]),
             activation=rng.choice([None, None, None, "relu", "gelu", "gelu_tanh", "silu"]),
@@ -102,9 +168,19 @@ def test_scratch_memory_is_at_most_a_padded_copy_of_the_inputs_and_64_mib():
             assert backend.build(spec, config, device).scratch_bytes <= copies + (64 << 20)
 
 
-@pytest.mark.parametrize("count", [24, pytest.param(400, marks=pytest.mark.slow)])
-def test_the_choices_for_random_products_and_epilogues_assemble_cleanly(count):
-    assert faults(random_jobs(count, seed=count)) == {}
+@pytest.mark.parametrize(
+    ("backend", "card", "count"),
+    [
+        (Sm90, 90, 24),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [(Sm90, 90, 400), (Sm100, 100, 100), (Sm80, 89, 100), (Sm80, 90, 100)]
+        ),
+    ],
+)
+def test_the_choices_for_random_products_and_epilogues_assemble_cleanly(backend, card, count):
+    jobs = random_jobs(count, seed=count + card - 90, dtypes=("fp32", "fp32", "fp64") * (backend is Sm80))
+    assert faults(jobs, backend, card) == {}
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def _free(form: Form) -> list[Step]:
         for memory in (block.tensor_memory for block in members_of(group, size)):
             if not memory.allocator or memory.allocator[1] > group.clocks.now[warp, memory.allocator[0]]:
                 raise Hazard("race", f"nothing orders this freeing after the allocation of {memory}")
-            memory.check_idle(warp, slice(first, first + count))
+            memory.check_idle(warp, (slice(None), slice(first, first + count)))
         del own.allocations[first]
 
     return _collective(form, size, None, free)
@@ -156,7 +156,8 @@ def _load(form: Form) -> Step:
             if lane % height or lane // WARP != number:
                 reach = f"lanes {number * WARP} to {number * WARP + WARP - 1}"
                 raise Hazard("out of bounds", f"this warp reaches {reach} of tensor memory, not {lane}")
-            memory.load(warp, memory.columns(column, width), group.tensor_loads[number].time - group.pc)
+            region = memory.region(column, width, None if height == WARP else lane % WARP // height)
+            memory.load(warp, region, group.tensor_loads[number].time - group.pc)
             if "tcgen05.wait" in group.grid.excused:
                 clocks.learn(warp, clocks.tensor_loaded + warp, group.tensor_loads[number].close())
             threads, cells = slice(number * WARP, (number + 1) * WARP), (lane + down, column + right)

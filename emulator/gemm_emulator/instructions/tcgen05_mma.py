@@ -27,6 +27,7 @@ from gemm_emulator.spaces import take_space
 from gemm_emulator.tensor_memory import LANE_SHIFT, LANES
 from gemm_emulator.warpgroup import Warpgroup
 
+_HALF = WARP // 2
 #: For each kind: its inputs by their numbers in an instruction descriptor, and the number of its sums' type.
 _KINDS = {
     "f16": ({0: "f16", 1: "bf16"}, 1),
@@ -84,8 +85,6 @@ def _multiply(form: Form) -> Action:
             raise UnsupportedPtx("disabled output lanes are not modelled")
         shape = _shape(kind, size, group.uniform(described, lane, "an instruction descriptor"))
         address = group.uniform(accumulator.base, lane, "an address") + accumulator.offset
-        if address >> LANE_SHIFT:
-            raise UnsupportedPtx("an accumulator that does not start in lane 0 is not modelled")
         warp, clocks = group.warps(lane)[0], group.clocks
         stamp = group.multiplies[first(lane) // WARP].time - group.pc
         access, blocks = clocks.asynchronous([warp], clocks.wgmma + warp, stamp), members_of(group, size)
@@ -118,7 +117,7 @@ def _accumulate(
     block: Block,
     warp: int,
     stamp: int,
-    column: int,
+    address: int,
     shape: _Shape,
     product: Array,
     undefined: Array,
@@ -128,14 +127,16 @@ def _accumulate(
 
     With 64 rows, a lone block fills half of each warp's lanes, and one of a pair folds its columns in two.
     """
-    lanes: slice | Array = slice(None)
-    if len(product) < LANES and shape.m == len(product):
-        lanes = np.flatnonzero(np.arange(LANES) % WARP < WARP // 2)
-    elif len(product) < LANES:
+    first_lane, column = divmod(address, 1 << LANE_SHIFT)
+    half = first_lane // _HALF if shape.m == len(product) < LANES else None
+    if first_lane not in ((0,) if half is None else (0, _HALF)):
+        raise Hazard("illegal instruction", f"this accumulator cannot start in lane {first_lane}")
+    if half is None and len(product) < LANES:
         product, undefined = (np.concatenate(np.hsplit(matrix, 2)) for matrix in (product, undefined))
     memory = block.tensor_memory
-    place = lanes, memory.columns(column, product.shape[1])
-    memory.multiply(warp, place[1], stamp, (column << 9 | shape.m) << 9 | shape.n)
+    region = memory.region(column, product.shape[1], half)
+    memory.multiply(warp, region, stamp, (address << 9 | shape.m) << 9 | shape.n)
+    place = slice(None) if half is None else np.flatnonzero(np.arange(LANES) // _HALF % 2 == half), region[1]
     if shape.types[0].is_integer:
         exact = product.astype(np.int64) + (signed(memory.cells[place]) if adds else 0)
         memory.cells[place] = np.clip(exact, -(2**31), 2**31 - 1) if shape.saturates else exact

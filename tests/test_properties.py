@@ -1,4 +1,4 @@
-"""Whatever the shapes, strides, batches and epilogue, sm90 gives NumPy's answer and writes only D.
+"""Whatever the shapes, strides, batches and epilogue, each GPU backend gives NumPy's answer and writes only D.
 
 The data are small integers and the factors are powers of two, so only one result is right.
 """
@@ -8,12 +8,19 @@ import pytest
 
 import gemm
 from gemm import DeviceArray, DType
+from gemm.registry import find_backend
 
 #: Either side of the edges of fragments, slices and tiles.
 SIZES = (1, 2, 7, 8, 9, 24, 63, 64, 65, 72, 127, 136, 200, 257)
 BATCHES = ((), (), (), (1,), (3,), (2, 2), (2, 1, 2))
 #: Input type and precision, with 16-bit inputs the most often.
 INPUTS = [("bf16", None), ("fp16", None)] * 2 + [("e4m3", None), ("int8", None), ("fp32", "tf32")]
+BACKEND_INPUTS = {
+    "sm80": [*INPUTS, *[("fp32", None), ("fp64", None)] * 2],
+    "sm90": INPUTS,
+    "sm100": INPUTS,
+    "musa": INPUTS[:2],
+}
 
 
 def pick(random, choices):
@@ -47,15 +54,18 @@ def on_host(buffer, place):
     return np.ndarray(shape, buffer.dtype, buffer, offset * size, [stride * size for stride in strides])
 
 
-def random_call(random):
+def random_call(random, inputs):
     """Each array as a buffer and its place in it, and the other arguments."""
-    dtype, precision = pick(random, INPUTS)
+    dtype, precision = pick(random, inputs)
     m, n, k = pick(random, SIZES), pick(random, SIZES), pick(random, (0, *SIZES, 520))
     batch = pick(random, BATCHES)
     a_batch, b_batch = (tuple(pick(random, (1, size, size)) for size in batch) for _ in "ab")
     b_batch = pick(random, (b_batch, b_batch, ()))
     result = (*np.broadcast_shapes(a_batch, b_batch), m, n)
-    out = pick(random, ("fp16", "bf16", "fp32", *["int32"] * 2 * (dtype == "int8")))
+    out = pick(
+        random,
+        ("fp16", "bf16", "fp32", *["int32"] * 2 * (dtype == "int8"), *["fp64"] * 4 * (dtype == "fp64")),
+    )
     arrays = {
         "a": scattered(random, (*a_batch, m, k), dtype),
         "b": scattered(random, (*b_batch, k, n), dtype),
@@ -89,22 +99,29 @@ def numpy_answer(arrays, options):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(16), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(16, 160))]
+    "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 64))]
 )
-def test_a_random_call_is_exact_and_writes_only_its_output(device, seed):
-    random = np.random.default_rng(seed)
-    arrays, options = random_call(random)
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [
+        *((name, "emulator") for name in BACKEND_INPUTS),
+        *(pytest.param(name, "cuda:0", marks=pytest.mark.gpu) for name in ("sm80", "sm90", "musa")),
+    ],
+)
+def test_a_random_call_is_exact_and_writes_only_its_output(name, place, seed):
+    backend, random = find_backend(name), np.random.default_rng([seed, *name.encode()])
+    device = backend.open(place)
+    arrays, options = random_call(random, BACKEND_INPUTS[name])
     buffer, place = arrays["out"]
     wanted = buffer.copy()
     on_host(wanted, place)[...] = numpy_answer(arrays, options)
 
     copies = {id(buffer): DeviceArray.from_numpy(buffer, device) for buffer, _ in arrays.values()}
     views = {name: copies[id(buffer)].view(*place) for name, (buffer, place) in arrays.items()}
-    plan = gemm.plan(**views, **options, backend="sm90")
+    plan = gemm.plan(**views, **options, backend=backend)
     if seed % 2:  # a runner-up, as `gemm tune` might choose
-        sm90 = next(info.backend for info in gemm.backends() if info.name == "sm90")
-        config = pick(random, sm90.configs(plan.spec, device, {}))
-        plan = gemm.plan(**views, **options, backend="sm90", config=config)
+        config = pick(random, backend.configs(plan.spec, device, {}))
+        plan = gemm.plan(**views, **options, backend=backend, config=config)
     plan(**views)
     got = copies[id(buffer)].to_numpy()
     assert np.array_equal(got, wanted), f"{plan.kernel} on {plan.spec}"
