@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import warnings
 from dataclasses import dataclass
@@ -56,7 +57,7 @@ def choose(problem: Problem, home: str, target: Target) -> Choice:
     device = device or "cpu"
     reasons = []
     # One whose self-check could not run is put at the end of the queue, where it runs unchecked.
-    queue = [(backend, False) for backend in automatic_backends(device)]
+    queue = [(backend, False) for backend in automatic_backends(device, target.fixed)]
     for backend, is_last_resort in queue:
         try:
             return _build(problem, backend, open_device(backend, device), target.fixed, is_last_resort)
@@ -71,11 +72,13 @@ def choose(problem: Problem, home: str, target: Target) -> Choice:
     raise Unsupported(f"no backend can run this product on {device}: {why}")
 
 
-def automatic_backends(device: str) -> list[Backend]:
-    """The backends that may be chosen for a device, best first."""
+def automatic_backends(device: str, fixed: Fixed = ()) -> list[Backend]:
+    """The backends that may be chosen for a device, best first. A config is for those that have its fields."""
     kind = device.partition(":")[0]
     eligible = [b for b in registry().backends if b.priority is not None and kind in b.device_kinds]
-    return sorted(eligible, key=lambda backend: -(backend.priority or 0))
+    names = {name for name, _ in fixed}
+    fitting = [b for b in eligible if names <= {field.name for field in dataclasses.fields(b.config_type)}]
+    return sorted(fitting or eligible, key=lambda backend: -(backend.priority or 0))
 
 
 def where_backends_run() -> str:

@@ -212,6 +212,14 @@ def test_the_real_hopper_kernel_verifies_in_the_emulator(cli):
     assert (again["kernel"], again["verified"]) == (report["kernel"], True)
 
 
+@pytest.mark.parametrize(
+    ("options", "kernel"), [("sm100", "_pair_"), ("sm80 --dtype fp32", "sm80_fp32"), ("musa", "256x256x32")]
+)
+def test_each_other_backend_runs_its_main_kernel_in_the_emulator(cli, options, kernel):
+    report = cli(f"run --backend {options} --device emulator --json").json
+    assert (report["emulated"], report["verified"], kernel in report["kernel"]) == (True, True, True)
+
+
 def test_a_job_too_large_to_emulate_is_refused_with_a_size_that_would_do(cli):
     assert "would do" in cli("run --backend sm90 --device emulator --shape 8k").refusal
 

@@ -1,5 +1,6 @@
 """The hangs and races that Blackwell kernels are known for, each planted in the sm100 kernel."""
 
+import importlib
 import shutil
 
 import pytest
@@ -7,7 +8,9 @@ import pytest
 import gemm
 from gemm.verification import exact_operands
 from gemm_emulator import Hazard
-from gemm_nvidia_sm100 import Sm100, launches
+from gemm_nvidia_sm100 import Sm100
+
+launches = importlib.import_module("gemm_nvidia_sm100.launches")
 
 ALLOCATE = "allocated_columns);\n  meet();"
 FREE = "if (warp == multiplier_warp) ptx::free_tensor_memory(accumulators, allocated_columns);"

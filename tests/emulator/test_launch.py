@@ -73,8 +73,8 @@ def test_a_launch_that_the_driver_would_refuse_is_refused(out, changes, complain
     [
         (
             "ret;",
-            "ret; tcgen05.fence::after_thread_sync;",
-            "`tcgen05.fence::after_thread_sync` at PTX line 29",
+            "ret; tcgen05.wait::st.sync.aligned;",
+            "`tcgen05.wait::st.sync.aligned` at PTX line 29",
         ),
         ("ret;", "call.uni helper, (); ret;", "function calls, printf among them, are not modelled"),
         ("add.u32", "add.cc.u32", r"the qualifier \.cc is not modelled"),
@@ -84,7 +84,7 @@ def test_a_launch_that_the_driver_would_refuse_is_refused(out, changes, complain
         ("%thread, 3;", "%thread, 3, 4;", "the form with 4 operands"),
         ("rem.u32", "rem.u64", "wrong size"),
         (".maxntid 256", ".blocksareclusters", "the kernel directive .blocksareclusters"),
-        ("sm_90", "sm_100a", "the target sm_100a is not modelled"),
+        ("sm_90", "sm_75", "the target sm_75 is not modelled"),
     ],
 )
 def test_what_is_not_modelled_is_named_even_if_it_would_never_run(out, old, new, complaint):

@@ -121,7 +121,7 @@ def test_mublas_is_given_the_transposed_product(sdk, layout):
 
 
 def test_bench_races_mublas(sdk, capsys):
-    words = "bench --backend musa --against mublas --shape 32x32x32 --dtype fp16 --json"
+    words = "bench --backend musa --against mublas --shape 8x8x8 --dtype fp16 --json"
     with pytest.raises(SystemExit, match="0"):
         main(words.split())
     [row] = json.loads(capsys.readouterr().out)["rows"]

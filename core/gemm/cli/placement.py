@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from gemm.config import fixed_fields
 from gemm.contract import Backend, Device
 from gemm.dispatch import automatic_backends, where_backends_run
 from gemm.errors import Unsupported
@@ -38,7 +39,7 @@ def place(backend: str, device: str | None = None) -> Placement:
         return Placement(found, open_device(found, "emulator"), str(refusal))
 
 
-def placements(device: str | None = None) -> list[Placement]:
+def placements(device: str | None = None, config: str | None = None) -> list[Placement]:
     """Where a job with no named backend may run, best first. Only a named device can be the emulator."""
     if device:
         devices = [device_name(device)]
@@ -47,7 +48,7 @@ def placements(device: str | None = None) -> list[Placement]:
         devices = sorted(dict.fromkeys(present), key=lambda name: name == "cpu")
     found, reasons = [], []
     for name in devices:
-        for backend in automatic_backends(name):
+        for backend in automatic_backends(name, fixed_fields(config or "")):
             try:
                 found.append(Placement(backend, open_device(backend, name)))
             except Unsupported as refusal:

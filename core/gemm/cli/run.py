@@ -115,7 +115,7 @@ def _first_that_takes(
     request: Request, backend: str | None, device: str | None, config: str | None
 ) -> tuple[Job, kit.Placement, gemm.Plan]:
     refusals: list[str] = []
-    for placement in kit.placements(device) if backend is None else [kit.place(backend, device)]:
+    for placement in kit.placements(device, config) if backend is None else [kit.place(backend, device)]:
         job = make_job(request, _default_shape(placement.device))
         try:
             plan = plan_job(job, placement, config)
