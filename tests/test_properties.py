@@ -1,4 +1,4 @@
-"""Whatever the shapes, strides, batches and epilogue, each GPU backend gives NumPy's answer and writes only D.
+"""Whatever the shapes, strides, batches and epilogue, a GPU backend gives NumPy's answer and writes only D.
 
 The data are small integers and the factors are powers of two, so only one result is right.
 """

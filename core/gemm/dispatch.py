@@ -73,7 +73,7 @@ def choose(problem: Problem, home: str, target: Target) -> Choice:
 
 
 def automatic_backends(device: str, fixed: Fixed = ()) -> list[Backend]:
-    """The backends that may be chosen for a device, best first. A config is for those that have its fields."""
+    """The backends that may be chosen for a device, best first. A config is for those with its fields."""
     kind = device.partition(":")[0]
     eligible = [b for b in registry().backends if b.priority is not None and kind in b.device_kinds]
     names = {name for name, _ in fixed}

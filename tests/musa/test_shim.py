@@ -109,7 +109,7 @@ def test_the_first_use_is_checked_in_another_process(sdk, monkeypatch, tmp_path)
 
 def test_limits_are_checked_before_the_driver_can_crash(sdk):
     sdk.variable("most_threads").value = 512
-    with pytest.raises(gemm.DeviceError, match="can have 512 threads in a block, not 1024"):
+    with pytest.raises(gemm.DeviceError, match="can have 512 threads a block, not 1024"):
         gemm.matmul(A, B, backend="musa", config="tile=256")
     assert sdk.variable("launches").value == 0
 

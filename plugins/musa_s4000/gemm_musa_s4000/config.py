@@ -11,7 +11,7 @@ from typing import Any, Literal
 from gemm import DType, Operand, Spec, Unsupported
 from gemm_nvidia_common import ceil_div
 
-#: Each side of tile, and its speed beside the largest's. Published kernels of 256 and 128 ran at 74 and 54 TFLOPS.
+#: Each side of tile, and its relative speed. Published kernels of 256 and 128 ran at 74 and 54 TFLOPS.
 TILES = {256: 1.0, 128: 0.72, 64: 0.4}
 STEP_K = 32
 
@@ -51,7 +51,7 @@ def is_k_major(by_k: Operand) -> bool:
 
 
 def configs(spec: Spec, processors: int, fixed: Mapping[str, Any]) -> list[Config]:
-    """Best first, by the waves of tiles that each needs. Asynchronous copies come last, as the least attested."""
+    """Best first, by the waves that each needs. Asynchronous copies come last, as the least attested."""
     found, refusal = [], None
     for tile, mma, stages in itertools.product(TILES, ("wmma", "builtin"), (1, 2)):
         fields: dict[str, Any] = {"tile": tile, "mma": mma, "stages": stages, "tuned": True, **fixed}

@@ -1,6 +1,6 @@
 """muBLAS as a backend, to race against. It is never chosen automatically.
 
-Its signature and constants rest on little evidence. A benchmark verifies what it times, the peer's output too.
+Its signature and constants rest on little evidence. A benchmark verifies the peer's output too.
 """
 
 from __future__ import annotations

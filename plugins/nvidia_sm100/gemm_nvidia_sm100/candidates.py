@@ -23,11 +23,13 @@ _CLUSTERS = ((True, 2, 1), (True, 2, 2), (False, 1, 1), (False, 1, 2))
 _PART_STEPS = 4
 
 #: Bytes in a cycle, for one SM: out of its shared memory, in and out of L2, and its share of DRAM.
-_SHARED, _L2, _DRAM = 128, 45, 28
+_SHARED, _L2, _DRAM = 128, 90, 28
 #: Cycles: for one turn of the producer, and to start a kernel.
 _TURN, _LAUNCH = 200, 3000
 #: Stores that TMA does not make take this many times as long.
 _STORE_COSTS = {"tma": 1, "vector": 2, "direct": 4}
+#: The share of L2's time that shows even when L2 is not the limit.
+_TRAFFIC = 0.1
 #: How sharply the slowest resource takes over from the others.
 _SHARPNESS = 6
 
@@ -86,4 +88,4 @@ def _cycles(geometry: Geometry, device: NvidiaDevice) -> float:
     )
     overlapped: float = sum(cycles**_SHARPNESS for cycles in resources) ** (1 / _SHARPNESS)
     finish = _LAUNCH + spec.d.layout.size * spec.d.dtype.itemsize / dram
-    return overlapped + store + (config.parts > 1) * finish
+    return overlapped + _TRAFFIC * steps * loaded / _L2 + store + (config.parts > 1) * finish

@@ -20,6 +20,8 @@ _LATENCY, _BARRIER, _LAUNCH = 1000, 30, 2500
 _DIRECT = 2
 #: A longer loop than this falls out of the instruction cache.
 _CACHED_FMAS = 1024
+#: The share of L2's time that shows even when L2 is not the limit.
+_TRAFFIC = 0.1
 #: How sharply the slowest resource takes over from the others.
 _SHARPNESS = 4
 
@@ -42,6 +44,7 @@ def estimate(spec: Spec, geometry: Geometry) -> float:
         streamed / (_DRAM * sm_count),
     )
     mainloop: float = sum(cycles**_SHARPNESS for cycles in resources) ** (1 / _SHARPNESS)
+    mainloop += _TRAFFIC * blocks_each * steps * loaded / _L2
 
     # A block's start and end are hidden only while another on its SM is in its mainloop.
     stored = rows * columns * traits.output_bytes * (1 if config.store == "vector" else _DIRECT)

@@ -54,7 +54,8 @@ INLINE void write_tile(const EpilogueArguments& arguments, const WarpTile& sums,
     if (row + m * mma_side >= arguments.m || column + n * mma_side >= arguments.n) continue;
     const Epilogue epilogue(arguments, tile.batch, row + m * mma_side, column + n * mma_side);
 #pragma unroll
-    for (int value = 0; value < lane_sums; ++value) epilogue.write_one(sums.at(m, n, value), value / 2 * 8, value % 2 * 16);
+    for (int value = 0; value < lane_sums; ++value)
+      epilogue.write_one(sums.at(m, n, value), value / 2 * 8, value % 2 * 16);
   }
 }
 

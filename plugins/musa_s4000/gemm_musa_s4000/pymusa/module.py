@@ -92,12 +92,10 @@ class Function:
             raise Error(f"{self.name} cannot run a grid of {tuple(grid)} with blocks of {tuple(block)}")
         if math.prod(block) > self.max_threads_per_block:
             raise Error(
-                f"{self.name} can have {self.max_threads_per_block} threads in a block, not {math.prod(block)}"
+                f"{self.name} can have {self.max_threads_per_block} threads a block, not {math.prod(block)}"
             )
         if not 0 <= shared <= self._most_shared:
-            raise Error(
-                f"{self.name} can have {self._most_shared} bytes of dynamic shared memory, not {shared}"
-            )
+            raise Error(f"{self.name} can have {self._most_shared} bytes of shared memory, not {shared}")
         if shared > self._granted_shared:
             self.set_attribute(function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)
             self._granted_shared = shared

@@ -32,8 +32,8 @@ template <class Fragment> __device__ __forceinline__ void load_matrix_sync(Fragm
   const bool agrees = first_threads[stand_in::warp()] == from;
   stand_in::sync_warp();
   if (!agrees) {
-    __assertfail("the threads of one MMA pass different addresses; a MUSA warp has 128 threads, not 32", __FILE__, __LINE__,
-                 "load_matrix_sync", 1);
+    __assertfail("the threads of one MMA pass different addresses; a MUSA warp has 128 threads, not 32", __FILE__,
+                 __LINE__, "load_matrix_sync", 1);
   }
 #pragma unroll
   for (int word = 0; word < 2; ++word) {
@@ -42,7 +42,8 @@ template <class Fragment> __device__ __forceinline__ void load_matrix_sync(Fragm
 }
 
 template <class A, class B> __device__ __forceinline__ void mma_sync(Sums& d, const A& a, const B& b, const Sums& c) {
-  stand_in::multiply<false, true, true>(reinterpret_cast<int*>(d.x), a.words, b.words, reinterpret_cast<const int*>(c.x));
+  stand_in::multiply<false, true, true>(reinterpret_cast<int*>(d.x), a.words, b.words,
+                                        reinterpret_cast<const int*>(c.x));
 }
 
 }  // namespace mtmusa::wmma

@@ -179,7 +179,8 @@ class Epilogue {
   // The same for one element, of a kernel whose sums do not come in pairs. No term may then be `paired`.
   template <class Sum> INLINE void write_one(Sum sum, int down, int right) const {
     const Element element = unpack(apply(sum, sum, down, right)).first;
-    if (down < rows_left && right < columns_left) d[down * arguments.d.row_stride + right * arguments.d.column_stride] = element;
+    if (down < rows_left && right < columns_left)
+      d[down * arguments.d.row_stride + right * arguments.d.column_stride] = element;
   }
 
  private:

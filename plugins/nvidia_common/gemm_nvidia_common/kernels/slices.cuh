@@ -43,10 +43,12 @@ template <int group_count> struct Slice {
   static constexpr int pitch = store_path == Store::tma && !transposed_output ? columns * output_bytes : swizzle_bytes;
 
   // `epilogue` stands at the lane's first sum.
-  template <bool with_alpha, class Sum> INLINE static void round(const Epilogue& epilogue, const Sum* sums, SliceWords& words) {
+  template <bool with_alpha, class Sum>
+  INLINE static void round(const Epilogue& epilogue, const Sum* sums, SliceWords& words) {
 #pragma unroll
     for (int pair = 0; pair < 2 * group_count; ++pair) {
-      const auto packed = epilogue.apply<with_alpha>(sums[2 * pair], sums[2 * pair + 1], pair % 2 * 8, pair / 2 * group_columns);
+      const auto packed =
+          epilogue.apply<with_alpha>(sums[2 * pair], sums[2 * pair + 1], pair % 2 * 8, pair / 2 * group_columns);
 #pragma unroll
       for (int word = 0; word < packed.size; ++word) words[pair * packed.size + word] = packed.words[word];
     }
@@ -73,7 +75,8 @@ template <int group_count> struct Slice {
         constexpr int twin = pair ^ 2 * other;
         const int column = (reorders ? twin : pair) / 2 * group_columns + lane % 4 * 2;
         ptx::store_shared(at(16 * quarter + 8 * (pair % 2) + lane / 4, column * output_bytes),
-                          reorders ? words[2 * twin] : words[2 * pair], reorders ? words[2 * twin + 1] : words[2 * pair + 1]);
+                          reorders ? words[2 * twin] : words[2 * pair],
+                          reorders ? words[2 * twin + 1] : words[2 * pair + 1]);
       });
     }
   }

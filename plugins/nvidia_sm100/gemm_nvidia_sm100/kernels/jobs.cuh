@@ -75,5 +75,6 @@ class Jobs {
 
 template <Reader reader, class Work> INLINE void for_each_tile(const Arguments& arguments, Rank rank, Work work) {
   Jobs jobs;
-  for (int block = blockIdx.x; block >= 0; block = jobs.next<reader>()) work(Tile(arguments, rank, u32(block) / cluster_blocks));
+  for (int block = blockIdx.x; block >= 0; block = jobs.next<reader>())
+    work(Tile(arguments, rank, u32(block) / cluster_blocks));
 }

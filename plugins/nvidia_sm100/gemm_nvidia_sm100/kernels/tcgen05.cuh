@@ -14,7 +14,8 @@ namespace ptx {
 
 // By one whole warp in each member of the pair. The address is written to shared memory at `result`.
 INLINE void allocate_tensor_memory(SharedAddress result, u32 columns) {
-  asm volatile("tcgen05.alloc" GEMM_GROUP ".sync.aligned.shared::cta.b32 [%0], %1;" ::"r"(result), "r"(columns) : "memory");
+  asm volatile("tcgen05.alloc" GEMM_GROUP ".sync.aligned.shared::cta.b32 [%0], %1;" ::"r"(result),
+               "r"(columns) : "memory");
   asm volatile("tcgen05.relinquish_alloc_permit" GEMM_GROUP ".sync.aligned;");
 }
 

@@ -40,7 +40,8 @@ class Writer {
     Sum sums[halves][4 * groups];
     const TensorAddress first = first_accumulator + accumulators.stage * tile_n + column;
     for_each_index<0, halves>([&]<int half>() {
-      ptx::load_tensor_memory<groups>(reinterpret_cast<u32*>(sums[half]), first + (halves * warp + half) * half_rows * tensor_lane);
+      ptx::load_tensor_memory<groups>(reinterpret_cast<u32*>(sums[half]),
+                                      first + (halves * warp + half) * half_rows * tensor_lane);
     });
     ptx::wait_for_tensor_loads();
     if constexpr (is_last) release_accumulator();
@@ -78,9 +79,12 @@ class Writer {
       if (is_issuer()) ptx::wait_for_store_reads<0>();
     }
     ptx::sync_named(own_barrier, warpgroup_threads);
-    const auto origin = [&](int box) { return slice_origin(tile.row + box * slice_rows, tile.column + column, tile.batch); };
+    const auto origin = [&](int box) {
+      return slice_origin(tile.row + box * slice_rows, tile.column + column, tile.batch);
+    };
     if constexpr (store_path == Store::vector) {
-      for (int box = 0; box < boxes; ++box) Own::copy_out(arguments.epilogue, staging + box * slice_bytes, origin(box), threadIdx.x);
+      for (int box = 0; box < boxes; ++box)
+        Own::copy_out(arguments.epilogue, staging + box * slice_bytes, origin(box), threadIdx.x);
     } else if (is_issuer()) {
       for (int box = 0; box < boxes; ++box) Own::store(arguments.d, staging + box * slice_bytes, origin(box));
       ptx::commit_stores();

@@ -23,7 +23,8 @@ class Staging {
 #pragma unroll
     for (int first = 0; first < vectors; first += warp_threads) {
       const int line = (first + ptx::lane()) / line_vectors, byte = ptx::lane() % line_vectors * vector_bytes;
-      const int row = first_row + line * Core::lane_row_spacing, column = tile.column + warp_column() + byte / output_bytes;
+      const int row = first_row + line * Core::lane_row_spacing,
+                column = tile.column + warp_column() + byte / output_bytes;
       if ((vectors >= warp_threads || line < Core::lane_rows) && row < arguments.m && column < arguments.n) {
         auto* to = arguments.d.matrix<Bits<output_bytes>>(tile.batch) + row * arguments.d.row_stride + column;
         *reinterpret_cast<uint4*>(to) = ptx::load_shared<uint4>(buffer + line * pitch + byte);

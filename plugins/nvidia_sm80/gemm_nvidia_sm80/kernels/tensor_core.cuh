@@ -25,7 +25,8 @@ template <class Panel, int lines, bool lines_first> class MmaFragments {
   }
 
   template <int slice> INLINE void load(SharedAddress stage) {
-    for_each_index<0, lines / 16>([&]<int block>() { load_block(words[slice % 2][block], stage, 16 * block, slice * slice_k); });
+    for_each_index<0, lines / 16>(
+        [&]<int block>() { load_block(words[slice % 2][block], stage, 16 * block, slice * slice_k); });
   }
 
  private:
@@ -77,7 +78,8 @@ class Core {
       Sum(&into)[4] = GEMM_PROMOTED ? partial[m][n] : sums[m][n];
       if constexpr (GEMM_PROMOTED && slice == 0) into[0] = into[1] = into[2] = into[3] = 0;
       ptx::mma(into, a.words[slice % 2][m], &b.words[slice % 2][n / 2][n % 2 * 2]);
-      if constexpr (GEMM_PROMOTED && slice == slices - 1) for_each_index<0, 4>([&]<int i>() { sums[m][n][i] += into[i]; });
+      if constexpr (GEMM_PROMOTED && slice == slices - 1)
+        for_each_index<0, 4>([&]<int i>() { sums[m][n][i] += into[i]; });
     });
   }
 

@@ -107,6 +107,7 @@ class PieceSum {
 
   INLINE void add(Sums& sums, int number) const {
     const uint4* const from = quads_of(number);
-    for_each_index<0, quads>([&]<int quad>() { add_bits(quad_of(sums, quad), __ldcg(from + quad * warpgroup_threads)); });
+    for_each_index<0, quads>(
+        [&]<int quad>() { add_bits(quad_of(sums, quad), __ldcg(from + quad * warpgroup_threads)); });
   }
 };

@@ -76,7 +76,8 @@ class StagedOutput {
 
   // The tensor cores wait while a tile is rounded, and at alpha = 1 this branch halves that time.
   INLINE void scale(Sums& sums) const {
-    if (const float alpha = arguments.epilogue.alpha; alpha != 1.0f) for_each_sum(sums, [&](Sum& sum) { sum *= alpha; });
+    if (const float alpha = arguments.epilogue.alpha; alpha != 1.0f)
+      for_each_sum(sums, [&](Sum& sum) { sum *= alpha; });
   }
 
   template <int index> INLINE void round(const Sums& sums, SliceWords& words) const {

@@ -33,8 +33,8 @@ struct Mbarrier {
   }
 
   INLINE void arrive_expecting_in_block(u32 rank, int byte_count) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(in_block(address, rank)), "r"(byte_count)
-                 : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(in_block(address, rank)),
+                 "r"(byte_count) : "memory");
   }
 
   // Suspends the thread for a short while at most.
