@@ -5,9 +5,10 @@ BIN := $(VENV)/bin
 
 .PHONY: run test lint certify
 
-# make run ARGS="--backend sm90 --shape 512x512x512"
+# The best hardware here, and then the Blackwell kernel. Or: make run ARGS="--backend sm90 --shape 512x512x512"
 run: $(VENV)/.installed
 	$(BIN)/gemm run $(ARGS)
+	$(if $(ARGS),,$(BIN)/gemm run --backend sm100)
 
 # make test ARGS="-k shape"
 test: $(VENV)/.installed-dev
@@ -21,7 +22,7 @@ lint: $(VENV)/.installed-dev
 # For a release: certify every backend that runs here, write the table in docs/conformance.md, and run the
 # slow tests. `make certify LEVEL=quick` only certifies, and writes nothing.
 LEVEL ?= full
-certify: $(VENV)/.installed-dev
+certify: $(VENV)/.installed-dev $(if $(filter full,$(LEVEL)),$(VENV)/.installed-witnesses)
 	$(BIN)/python conformance/certify.py --level $(LEVEL)
 	$(if $(filter full,$(LEVEL)),$(BIN)/python -m pytest -m slow $(ARGS))
 
@@ -36,3 +37,7 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --editable '.[dev]'
 	touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-witnesses: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --editable '.[dev,witnesses]'
+	touch $@

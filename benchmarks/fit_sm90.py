@@ -1,7 +1,7 @@
 """Fit the rates of sm90's cost model to measured times, and print them for `cost.py`.
 
 Each line of the input is JSON: a `case`, and its `points`, each a tag, a configuration and its time in µs.
-`sweep.py` writes such a file. Every third random shape is kept out of the fit, to judge it by.
+`sweep_sm90.py` writes such a file. Every third random shape is kept out of the fit, to judge it by.
 """
 
 import dataclasses
