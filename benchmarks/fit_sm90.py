@@ -18,7 +18,7 @@ from gemm.bench.entrants import Entrant
 from gemm_nvidia_common import Card, lower
 from gemm_nvidia_sm90 import Sm90
 from gemm_nvidia_sm90.candidates import tilings_for
-from gemm_nvidia_sm90.cost import RATES, Rates, Tilings, estimate
+from gemm_nvidia_sm90.cost import RATES, Rates, Sizes, Tilings, estimate
 from gemm_nvidia_sm90.defaults import geometry_for
 from gemm_nvidia_sm90.geometry import traits_of
 
@@ -51,11 +51,11 @@ class Shape:
         for swap in (False, True):
             points = [(c, us) for c, us in measured if c["swap"] == swap]
             seen = lower(spec, swap, 1, False).product.spec
-            traits = traits_of(seen)
-            tilings = [tilings_for(seen, traits, H100(), {n: c[n] for n in SEARCHED}) for c, _ in points]
+            sizes, traits = Sizes.of(seen), traits_of(seen)
+            tilings = [tilings_for(sizes, traits, H100(), {n: c[n] for n in SEARCHED}) for c, _ in points]
             times += [us for (_, us), tiling in zip(points, tilings, strict=True) if tiling.split.size]
             if points:
-                self.sides.append((seen, traits, Tilings(*np.concatenate(tilings, axis=1))))
+                self.sides.append((sizes, traits, Tilings(*np.concatenate(tilings, axis=1))))
         self.times = np.array(times)
 
     def estimates(self, rates):

@@ -58,6 +58,10 @@ class Case:
     activation: Literal["", "relu", "gelu", "gelu_tanh", "silu"] = ""
     scale_a: Scaling = ""
     scale_b: Scaling = ""
+    #: The order in which the scales of blocks are stored.
+    scale_order: Literal["r", "c"] = "r"
+    #: Makes it a grouped product. They need not be valid.
+    offsets: tuple[int, ...] = ()
     batch_invariant: bool = False
     procedure: Procedure = "once"
     #: How many runs, threads or processes the procedure uses.
@@ -117,6 +121,10 @@ class Case:
                 raise InvalidInput(f"a case's {name} is one of {', '.join(filter(None, allowed))}")
         if min(self.m, self.n, self.k, self.seed, self.count - 1, *self.batch) < 0:
             raise InvalidInput("a case's sizes and seed cannot be negative, and its count is at least 1")
+        if self.offsets and (self.batch or self.c or "a" in (self.b, self.d) or self.procedure == "tall"):
+            raise InvalidInput("a case with offsets has no batch, no c, no aliasing and no procedure=tall")
+        if not all(-(2**31) <= offset < 2**31 for offset in self.offsets):
+            raise InvalidInput("a case's offsets must fit in 32 bits")
         if self.is_far and self.procedure != "once" and (self.a, self.d, self.batch) != _TALL_STORAGE:
             raise InvalidInput("a far operand needs procedure=once, and procedure=tall needs dense rows")
 

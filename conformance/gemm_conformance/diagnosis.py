@@ -17,7 +17,8 @@ _MOST_RUNS, _MOST_EXAMPLES = 8, 4
 def locate(d: NDArray[Any], arguments: dict[str, Any], verdict: gemm.Verdict) -> str:
     """Lines that compare `d` with what the reference backend gives for the same arguments."""
     try:
-        expected = widen(gemm.matmul(**arguments, out_dtype=d.dtype, backend="reference"))
+        plan = gemm.plan(**arguments, out_dtype=d.dtype, backend="reference")
+        expected = widen(plan(**{k: v for k, v in arguments.items() if k not in ("activation", "precision")}))
     except gemm.GemmError:
         return ""
     got = widen(d)

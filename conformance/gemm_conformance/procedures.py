@@ -30,6 +30,8 @@ _DELAY_BYTES, _DELAY_FILLS = 256 << 20, 16
 #: A prime, so that no power of two in a kernel lines up with it.
 _PERIOD_ROWS = 4099
 _PERIODS_AT_ONCE = 32
+#: Rows that are multiplied alone: as in decoding, and as in batches for which a backend chooses other tiles.
+_SPANS = ((0, 1), (3, 10), (16, 64), (5, 140), (7, 700))
 
 
 def once(case: Case, plan: gemm.Plan, scope: Scope) -> float:
@@ -128,12 +130,17 @@ def invariance(case: Case, plan: gemm.Plan, scope: Scope) -> float:
     trial.run()
     worst = trial.check()
     whole = bits(trial.output.elements(trial.output.read()))
-    for start, stop in ((0, 1), (3, 10), (16, 64)):
-        if stop > case.m:
-            break
+    # The emulator compiles too slowly to meet many of a backend's choices.
+    spans = _SPANS[:2] if scope.is_lean else (*_SPANS, (1, case.m))
+    for start, stop in (span for span in spans if span[0] < span[1] <= case.m):
         trial.output.write(None)
-        rows: dict[str, Any] = {name: _rows(trial.arguments[name], start, stop) for name in ("a", "out")}
-        gemm.matmul(**trial.arguments | rows, **options(case), **scope.forcing(case))
+        given = trial.arguments
+        rows: dict[str, Any] = {x: _rows(given[x], start, stop) for x in ("a", "out", "c") if x in given}
+        if case.scale_a in ("vector", "block"):
+            rows["scale_a"] = _rows(trial.arrays["scale_a"].array, start, stop)
+        if case.scale_a == "block":
+            rows["scale_a"] = replace(given["scale_a"], array=rows["scale_a"])
+        gemm.matmul(**given | rows, **options(case), **scope.forcing(case))
         part = bits(trial.output.elements(trial.output.read()))
         if count := np.count_nonzero((part != whole)[..., start:stop, :]):
             raise Failure("wrong", f"{count:,} elements change when rows {start}-{stop - 1} are run alone")

@@ -85,7 +85,8 @@ def kernel_key(case: Case) -> tuple[object, ...]:
     """Cases with equal keys probably run the same compiled kernel."""
     types = (case.dtype, case.dtype_b, case.output, case.precision, case.fp32_addends)
     epilogue = (bool(case.c), case.bias, case.activation, bool(case.scale_a), bool(case.scale_b))
-    return case.variant, case.config, *types, case.a[0], case.b[0], *epilogue
+    mainloop = (case.scale_a == "block", bool(case.offsets))
+    return case.variant, case.config, *types, case.a[0], case.b[0], *epilogue, *mainloop
 
 
 def needs_quiet(case: Case) -> bool:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 import gemm
 from gemm import DeviceArray, DType, Operand
 from gemm.contract import Device
+from gemm.verification import row_ranges
 from gemm_conformance import values
 from gemm_conformance.case import Case
 from gemm_conformance.certificate import Failure
@@ -24,23 +25,27 @@ def operands(case: Case) -> dict[str, Operand]:
     """The arrays that the case allocates, by their names in `gemm.matmul`."""
     batch, m, n, k = case.batch, case.m, case.n, case.k
     addend = DType.fp32 if case.fp32_addends else case.output
+    stack = (len(case.offsets),) if case.offsets else batch  # of b
     found = {"a": arranged((*batch, m, k), case.dtype, case.a)}
     if case.b != "a":
-        found["b"] = arranged((*batch, k, n), case.dtype_b or case.dtype, case.b)
+        found["b"] = arranged((*stack, k, n), case.dtype_b or case.dtype, case.b)
     if case.d != "a":
         found["out"] = arranged((*batch, m, n), case.output, case.d)
     if case.c not in ("", "d"):
         found["c"] = arranged((*batch, m, n), addend, case.c)
     if case.bias:
-        found["bias"] = arranged((1, n), addend, f"r:{case.vectors}")
+        found["bias"] = arranged((len(case.offsets) or 1, n), addend, f"r:{case.vectors}")
     depth = -(-k // _BLOCK)
     if case.scale_a:
         shape = {"one": (1, 1), "vector": (m, 1), "block": (m, depth), "tile": (-(-m // _BLOCK), depth)}
-        order = "c" if case.scale_a == "vector" else "r"
+        order = "c" if case.scale_a == "vector" else case.scale_order
         found["scale_a"] = arranged((*batch, *shape[case.scale_a]), DType.fp32, f"{order}:{case.vectors}")
     if case.scale_b:
         shape = {"one": (1, 1), "vector": (1, n), "block": (depth, n), "tile": (depth, -(-n // _BLOCK))}
-        found["scale_b"] = arranged((*batch, *shape[case.scale_b]), DType.fp32, f"r:{case.vectors}")
+        order = "r" if case.scale_b == "vector" else case.scale_order
+        found["scale_b"] = arranged((*stack, *shape[case.scale_b]), DType.fp32, f"{order}:{case.vectors}")
+    if case.offsets:
+        found["offsets"] = arranged((1, *stack), DType.int32, f"r:{case.vectors}")
     return found
 
 
@@ -51,6 +56,10 @@ def arguments(case: Case, arrays: dict[str, Any]) -> dict[str, Any]:
         a = arrays["a"]
         is_host = isinstance(a, np.ndarray)
         given["b"] = a.swapaxes(-1, -2) if is_host else replace(a, operand=a.operand.transposed())
+    if case.offsets:  # they are stored as a matrix of one row
+        row = arrays["offsets"]
+        is_host = isinstance(row, np.ndarray)
+        given["offsets"] = row[0] if is_host else row.view(row.shape[1:], row.operand.layout.strides[1:])
     if case.d == "a":
         given["out"] = given["a"]
     if case.c == "d":
@@ -106,6 +115,8 @@ class Trial:
                 data[name] = values.addend(case, shape, dtype)
             elif name.startswith("scale"):
                 data[name] = values.scale(case, shape, side=name == "scale_b")
+            elif name == "offsets":
+                data[name] = values.offsets(case)
             guarded.write(data.get(name))
         self.arguments: dict[str, Any] = arguments(
             case, {name: guarded.array for name, guarded in self.arrays.items()}
@@ -133,6 +144,8 @@ class Trial:
     def judge(self, d: NDArray[Any]) -> float:
         given = arguments(self.case, {name: guarded.values for name, guarded in self.arrays.items()})
         given |= {"out": None, "activation": self.case.activation or None}
+        if self.case.offsets:  # `verify` refuses bad ones, which a backend must take for these
+            given["offsets"] = [rows.stop for rows in row_ranges(given["offsets"], self.case.m)[:-1]]
         given["precision"] = self.case.precision or None
         verdict = gemm.verify(d, **given, bound="tight" if self.case.data in values.RANDOM else "exact")
         if not verdict:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
@@ -23,6 +24,9 @@ _EPILOGUE_HEADROOM = 16
 
 def factors(case: Case) -> tuple[Array, Array]:
     """A and B."""
+    if case.offsets:  # the groups' matrices are the columns of one
+        a, b = factors(replace(case, offsets=(), n=len(case.offsets) * case.n))
+        return a, b.reshape(case.k, len(case.offsets), case.n).swapaxes(0, 1)
     if case.data in PATTERNS:
         return _exact(case, case.data)
     random = np.random.default_rng(case.seed)
@@ -54,8 +58,17 @@ def addend(case: Case, shape: tuple[int, ...], dtype: DType) -> Array:
 
 
 def scale(case: Case, shape: tuple[int, ...], side: int) -> Array:
-    """Powers of two other than 1, so that no scale can be left out unseen."""
-    return np.random.default_rng((case.seed, side)).choice(np.array([0.25, 2, 4], np.float32), shape)
+    """Powers of two other than 1, so that no scale can be left out unseen.
+
+    A test of invariance needs scales that round, so that the order in which they apply shows.
+    """
+    choices = [0.3, 1.7, 2.9] if case.procedure == "invariance" and case.data in RANDOM else [0.25, 2, 4]
+    return np.random.default_rng((case.seed, side)).choice(np.array(choices, np.float32), shape)
+
+
+def offsets(case: Case) -> Array:
+    """Another seed moves them, which shows a kernel that has kept the old ones."""
+    return np.array([end // (1 + case.seed) for end in case.offsets], np.int32)
 
 
 def _exact(case: Case, pattern: str) -> tuple[Array, Array]:

@@ -1,17 +1,20 @@
-"""`matmul`, `plan` and the plans that they share."""
+"""`matmul`, `grouped_matmul`, `plan` and the plans that they share."""
 
 from __future__ import annotations
 
 import functools
 import numbers
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from gemm.arrays.torch_routes import NeedsOperator, goes_through_torch
 from gemm.binding import Binding
 from gemm.config import fixed_fields
 from gemm.contract import Backend
 from gemm.dtypes import DType
 from gemm.errors import InvalidInput
 from gemm.lookup import Settings, bind_best, bind_planned, look_up, multiply
+from gemm.offsets import read_offsets
 from gemm.problem import Scale
 from gemm.scalars import read_scalars
 from gemm.spec import INT32_EPILOGUE, Activation, Precision, Spec
@@ -41,7 +44,7 @@ def matmul(
     """activation(alpha · (scale_a · a) @ (scale_b · b) + beta · c + bias), rounded once.
 
     Shapes follow `numpy.matmul`, and any strides work. The result is the same kind of array as `a`, on the
-    same device, and is ordered on the caller's current stream.
+    same device, and is ordered on the caller's current stream. PyTorch tensors get gradients.
 
     Args:
         c: Broadcasts to the result. `beta` defaults to 1 with it, and at 0 it is not read.
@@ -54,10 +57,67 @@ def matmul(
         device: Where host arrays are copied to be multiplied: "cuda:N", "musa:N" or "emulator".
         config: Fields of the backend's configuration to fix, as a mapping or as "name=value,…".
     """
-    fixed = () if config is None else fixed_fields(config)
-    settings = (activation, out_dtype, precision, batch_invariant, backend, device, fixed)
-    result: Array = multiply(bind_best, [a, b, out, c, bias, scale_a, scale_b], alpha, beta, settings)
-    return result
+    if not goes_through_torch(a, b):
+        fixed = () if config is None else fixed_fields(config)
+        settings = (activation, out_dtype, precision, batch_invariant, backend, device, fixed)
+        try:
+            result: Array = multiply(
+                bind_best, [a, b, out, c, bias, scale_a, scale_b, None], alpha, beta, settings
+            )
+            return result
+        except NeedsOperator:
+            pass
+    options = (activation, out_dtype, precision, batch_invariant, backend, device, config)
+    return _through_torch(a, [b, out, c, bias, scale_a, scale_b, None], alpha, beta, options)
+
+
+def grouped_matmul(
+    a: Array,
+    b: Array,
+    offsets: Array | Sequence[int],
+    *,
+    alpha: float = 1.0,
+    bias: Array | None = None,
+    activation: Activation | None = None,
+    scale_a: Array | Scale | float | None = None,
+    scale_b: Array | Scale | float | None = None,
+    out: Array | None = None,
+    out_dtype: object = None,
+    precision: Precision | None = None,
+    batch_invariant: bool = False,
+    backend: str | Backend | None = None,
+    device: object = None,
+    config: object = None,
+) -> Array:
+    """Multiply each group of the rows of `a` [M, K] by its own matrix of `b` [G, K, N], in one launch.
+
+    The other arguments are those of `matmul`. There are no gradients.
+
+    Args:
+        offsets: G integers: where each group's rows end. A group may be empty, and rows after the last are
+            set to zero. Offsets on a GPU are read there, and one that falls or exceeds M is clamped.
+        bias: [G, N], or [N] for all groups.
+        scale_b: One value, [G], [G, N], or a `Scale` of blocks with G matrices.
+    """
+    if offsets is None:
+        raise InvalidInput("offsets must be an array of integers, not None")
+    if not goes_through_torch(a, b):
+        fixed = () if config is None else fixed_fields(config)
+        settings = (activation, out_dtype, precision, batch_invariant, backend, device, fixed)
+        try:
+            arrays = [a, b, out, None, bias, scale_a, scale_b, read_offsets(offsets, a)]
+            result: Array = multiply(bind_best, arrays, alpha, None, settings)
+            return result
+        except NeedsOperator:
+            pass
+    options = (activation, out_dtype, precision, batch_invariant, backend, device, config)
+    return _through_torch(a, [b, out, None, bias, scale_a, scale_b, offsets], alpha, None, options)
+
+
+def _through_torch(a: Array, others: list[Any], alpha: Any, beta: Any, options: tuple[Any, ...]) -> Array:
+    from gemm.torch import calls
+
+    return calls.multiply([a, *others], alpha, beta, options)  # type: ignore[return-value]
 
 
 def plan(
@@ -78,9 +138,13 @@ def plan(
     backend: str | Backend | None = None,
     device: object = None,
     config: object = None,
+    offsets: Array | Sequence[int] | None = None,
 ) -> Plan:
-    """Choose and build the kernel that `matmul` would run with these arguments, and run nothing."""
-    arrays = [a, b, out, c, bias, scale_a, scale_b]
+    """Choose and build the kernel that `matmul` would run with these arguments, and run nothing.
+
+    With `offsets`, it is the kernel of `grouped_matmul`.
+    """
+    arrays = [a, b, out, c, bias, scale_a, scale_b, read_offsets(offsets, a)]
     whole_alpha, _, blocks = read_scalars(arrays, alpha, beta)
     fixed = () if config is None else fixed_fields(config)
     settings = (activation, out_dtype, precision, batch_invariant, backend, device, fixed)
@@ -120,12 +184,13 @@ class Plan:
         scale_a: Array | Scale | float | None = None,
         scale_b: Array | Scale | float | None = None,
         out: Array | None = None,
+        offsets: Array | Sequence[int] | None = None,
     ) -> Array:
         """Run on arrays like those that it was planned with. A scalar that is left out keeps its value."""
         own_alpha, own_beta, own_a, own_b = self._scalars
         scale_a, scale_b = own_a if scale_a is None else scale_a, own_b if scale_b is None else scale_b
         alpha, beta = own_alpha if alpha is None else alpha, own_beta if beta is None else beta
-        arrays = [a, b, out, c, bias, scale_a, scale_b]
+        arrays = [a, b, out, c, bias, scale_a, scale_b, read_offsets(offsets, a)]
         result: Array = multiply(self._rebind, arrays, alpha, beta, self._settings)
         return result
 

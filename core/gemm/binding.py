@@ -53,7 +53,7 @@ class Arrays:
                 raise InvalidInput(f"a is on {found[0].device} and {name} is on {description.device}")
         if out := found.get(OUT):
             if not out.writable:
-                raise InvalidInput("out is read-only")
+                raise InvalidInput("out is read-only; leave out= off, and use the result")
             if out.operand.layout.may_overlap_itself:
                 raise InvalidInput("out's elements may share memory with each other; pass a dense out")
         return cls(like[0], like, found[0].device, {SLOTS[s]: d.operand for s, d in found.items()})
@@ -120,11 +120,11 @@ class Binding:
         # The owner keeps the scratch memory from other threads until every launch is queued.
         _owner, scratch = self._scratch() if self._scratch else (None, 0)
         if self._is_one_launch:
-            addresses += scratch, alpha, beta  # type: ignore[arg-type]
+            addresses[7:7] = scratch, alpha, beta  # type: ignore[assignment]
             self._launch(_new(Operands, addresses), self._stream())
         else:
-            for launch in self.problem.launches(addresses):
-                self._launch(_new(Operands, (*launch, scratch, alpha, beta)), self._stream())
+            for *launch, offsets in self.problem.launches(addresses):
+                self._launch(_new(Operands, (*launch, scratch, alpha, beta, offsets)), self._stream())
 
     def _check_overlap(self, slot: int, addresses: list[int]) -> None:
         """Spans may interleave without sharing an element, as the two halves of each row do."""
@@ -137,6 +137,19 @@ class Binding:
             shared = True
         if shared:
             raise Unsupported(f"out overlaps {ARGUMENTS[slot]}; leave out= off, or pass a copy of the input")
+
+
+class WaitingBinding(Binding):
+    """Runs a choice on the arrays of a library whose streams are hidden, and waits for it."""
+
+    def __init__(self, arrays: Arrays, problem: Problem, choice: Choice) -> None:
+        super().__init__(arrays, problem, choice)
+        if self._scratch:
+            self._scratch = DEVICE_ARRAYS.scratch_on(choice.kernel.scratch_bytes, choice.device)
+
+    def _execute(self, addresses: list[int], alpha: float, beta: float) -> None:
+        super()._execute(addresses, alpha, beta)
+        self.choice.device.synchronize()
 
 
 class StagedBinding(Binding):

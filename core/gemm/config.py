@@ -17,7 +17,7 @@ Fixed = tuple[tuple[str, Any], ...]
 #: The values of an environment variable that turn its feature off.
 OFF = ("off", "none", "no", "false", "0")
 
-_BOOLEANS = {
+BOOLEANS = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
 }
@@ -72,7 +72,7 @@ def _typed(name: str, value: object, kind: Any) -> object:
         if choices:
             return {str(choice).lower(): choice for choice in choices}[text]
         if kind is bool:
-            return _BOOLEANS[text]
+            return BOOLEANS[text]
         if kind is not int:
             return str(value)
         if abs(number := int(text)) < 1 << 31:

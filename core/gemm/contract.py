@@ -25,7 +25,17 @@ CONTRACT_VERSION = 1
 
 #: Everything that `Spec.features` can name.
 FEATURES = frozenset(
-    {"c", "bias", "scale", "block_scale", "mixed_fp8", "batch_invariant", *ACTIVATIONS, *PRECISIONS}
+    (
+        "c",
+        "bias",
+        "scale",
+        "block_scale",
+        "mixed_fp8",
+        "batch_invariant",
+        "grouped",
+        *ACTIVATIONS,
+        *PRECISIONS,
+    )
 )
 
 Evidence = Literal["hardware", "other hardware", "emulated"]
@@ -67,6 +77,8 @@ class Variant:
     m_edges: tuple[int, ...] = ()
     n_edges: tuple[int, ...] = ()
     k_edges: tuple[int, ...] = ()
+    #: Those of "block_scale" and "grouped" that a call must use, to take the path.
+    features: frozenset[str] = frozenset()
 
 
 class Operands(NamedTuple):
@@ -86,6 +98,7 @@ class Operands(NamedTuple):
     scratch: int
     alpha: float
     beta: float
+    offsets: int = 0
 
 
 @dataclass(frozen=True)

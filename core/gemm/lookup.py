@@ -9,7 +9,7 @@ from typing import Any
 
 from gemm.arrays import FRAMEWORKS, SHORTCUTS
 from gemm.arrays.framework import Signatures
-from gemm.binding import ARGUMENTS, Arrays, Binding, CopyFirst, StagedBinding
+from gemm.binding import ARGUMENTS, Arrays, Binding, CopyFirst, StagedBinding, WaitingBinding
 from gemm.dispatch import CACHED_PLANS, Choice, Target, choose
 from gemm.dtypes import DType
 from gemm.errors import GemmError, InvalidInput
@@ -27,8 +27,8 @@ def multiply(
 ) -> Any:
     """Run one call, whose `arrays` follow `SLOTS`."""
     alpha, beta, blocks = read_scalars(arrays, alpha, beta)
-    a, _, _, c, bias, scale_a, scale_b = arrays
-    if c is bias is scale_a is scale_b is None and (recall := SHORTCUTS.get(type(a))):
+    a, _, _, c, bias, scale_a, scale_b, offsets = arrays
+    if c is bias is scale_a is scale_b is offsets is None and (recall := SHORTCUTS.get(type(a))):
         binding, addresses = recall(arrays, look_up, bind, blocks, settings)
     else:
         binding, addresses = look_up(arrays, bind, blocks, settings)
@@ -39,22 +39,27 @@ def look_up(
     arrays: list[Any], bind: Callable[..., Binding], blocks: tuple[Block | None, ...], settings: Settings
 ) -> tuple[Binding, list[int]]:
     """The binding for these arrays, and their addresses. This is the one lookup of a repeated call."""
-    addresses = [0] * 7
-    signatures: list[Any] = [None] * 7
-    for slot, array in enumerate(arrays):
-        if array is not None:
-            try:
-                addresses[slot], signatures[slot] = FRAMEWORKS[type(array)].inspect(array)
-            except GemmError as error:
-                raise type(error)(f"{ARGUMENTS[slot]}: {error}") from None
+    signatures, addresses = inspected(arrays)
     try:
-        return bind(tuple(signatures), blocks, settings), addresses
+        return bind(signatures, blocks, settings), addresses
     except CopyFirst as request:
         arrays[request.slot] = request.copy(arrays[request.slot])
     except TypeError:
         _check_hashable(settings)
         raise
     return look_up(arrays, bind, blocks, settings)
+
+
+def inspected(arrays: list[Any]) -> tuple[Signatures, list[int]]:
+    addresses = [0] * 8
+    signatures: list[Any] = [None] * 8
+    for slot, array in enumerate(arrays):
+        if array is not None:
+            try:
+                addresses[slot], signatures[slot] = FRAMEWORKS[type(array)].inspect(array)
+            except GemmError as error:
+                raise type(error)(f"{ARGUMENTS[slot]}: {error}") from None
+    return tuple(signatures), addresses
 
 
 def _check_hashable(settings: Settings) -> None:
@@ -72,8 +77,14 @@ def _options(blocks: tuple[Block | None, ...], settings: Settings) -> Options:
 
 @functools.lru_cache(maxsize=CACHED_PLANS)
 def bind_best(signatures: Signatures, blocks: tuple[Block | None, ...], settings: Settings) -> Binding:
-    backend, device, fixed = settings[4:]
     arrays = Arrays.of(signatures)
+    return _binding(arrays, *best_choice(arrays, blocks, settings))
+
+
+def best_choice(
+    arrays: Arrays, blocks: tuple[Block | None, ...], settings: Settings
+) -> tuple[Problem, Choice]:
+    backend, device, fixed = settings[4:]
     if device is not None:
         # As in PyTorch, "cuda" with no index does not insist on the first GPU.
         is_home = str(device).strip().lower() == arrays.device.partition(":")[0]
@@ -82,8 +93,7 @@ def bind_best(signatures: Signatures, blocks: tuple[Block | None, ...], settings
         destination = "cpu" if backend is None else find_backend(backend).device_kinds[0]
     is_staged = arrays.device == "cpu" and destination != "cpu"
     problem = folded_problem(arrays.staged() if is_staged else arrays.operands, _options(blocks, settings))
-    choice = choose(problem, arrays.device, Target(backend, device, fixed))
-    return _binding(arrays, problem, choice)
+    return problem, choose(problem, arrays.device, Target(backend, device, fixed))
 
 
 def bind_planned(
@@ -104,7 +114,9 @@ def bind_planned(
 
 
 def _binding(arrays: Arrays, problem: Problem, choice: Choice) -> Binding:
-    return (Binding if arrays.device == choice.device.name else StagedBinding)(arrays, problem, choice)
+    if arrays.device != choice.device.name:
+        return StagedBinding(arrays, problem, choice)
+    return (Binding if arrays.framework.has_streams else WaitingBinding)(arrays, problem, choice)
 
 
 def _difference(planned: Problem, given: Problem) -> str | None:

@@ -60,7 +60,7 @@ class Problem:
     def limited_to(self, batch_axes: int) -> Problem:
         """Move the smallest batch axes out of the spec and into loops, until `batch_axes` are left."""
         spec, loops = self.spec, self.loops
-        while len(spec.batch) > batch_axes:
+        while len(spec.batch) > batch_axes and not spec.offsets:
             axis = spec.batch.index(min(spec.batch))
             steps = {slot: op.layout.strides[axis] * op.dtype.itemsize for slot, op in spec.operands.items()}
             loops += ((spec.batch[axis], tuple(steps.get(slot, 0) for slot in SLOTS)),)
@@ -72,8 +72,8 @@ class Problem:
     def launches(self, addresses: list[int]) -> Iterator[list[int]]:
         """The addresses for each run of the spec, given those of the caller's arrays. Both follow `SLOTS`."""
         if self.transposed:
-            a, b, d, c, bias, scale_a, scale_b = addresses
-            addresses = [b, a, d, c, bias, scale_b, scale_a]
+            a, b, d, c, bias, scale_a, scale_b, offsets = addresses
+            addresses = [b, a, d, c, bias, scale_b, scale_a, offsets]
         for indices in itertools.product(*(range(size) for size, _ in self.loops)):
             yield [
                 address + sum(i * steps[slot] for i, (_, steps) in zip(indices, self.loops, strict=True))
@@ -83,6 +83,8 @@ class Problem:
 
 def literal_problem(given: dict[str, Operand], options: Options) -> Problem:
     """Check a call's operands (keyed by `SLOTS`, with or without "d"), and broadcast them to one batch."""
+    if "offsets" in given:
+        return _grouped_problem(given, options)
     a, b = given["a"].layout, given["b"].layout
     if not a.shape or not b.shape:
         raise InvalidInput(f"a and b need at least one axis each, and have shapes {a.shape} and {b.shape}")
@@ -128,10 +130,47 @@ def literal_problem(given: dict[str, Operand], options: Options) -> Problem:
     return Problem(spec, result_shape)
 
 
+def _grouped_problem(given: dict[str, Operand], options: Options) -> Problem:
+    """Each group's product with all of A, as a batch whose matrices share one D."""
+    shapes = {slot: operand.layout.shape for slot, operand in given.items()}
+    a, b = shapes["a"], shapes["b"]
+    if len(a) != 2 or len(b) != 3 or not b[0]:
+        raise InvalidInput(f"groups need a as [M, K] and b as [G, K, N] with G ≥ 1, not shapes {a} and {b}")
+    groups, n = b[0], b[2]
+    if shapes["offsets"] != (groups,):
+        raise InvalidInput(f"offsets has shape {shapes['offsets']}; give one end for each of {groups} groups")
+    if "c" in given:
+        raise InvalidInput("a grouped product takes no c")
+    if (bias := shapes.get("bias", (n,))) not in ((n,), (groups, n)):
+        raise InvalidInput(f"bias has shape {bias}, and should have {(groups, n)} or {(n,)}")
+    if len(shapes.get("scale_a", ())) > 2:
+        raise InvalidInput(f"scale_a has shape {shapes['scale_a']}, and a has only two axes")
+
+    def as_matrices(slot: str) -> Layout:
+        """A first axis counts groups."""
+        layout = given[slot].layout
+        return layout.with_axis(1).with_axis(1) if len(layout.shape) == 1 else layout.with_axis(-2)
+
+    d = _output(given, options.out_dtype, (a[0], n))
+    batch = {slot: operand for slot, operand in given.items() if slot not in ("bias", "offsets")}
+    batch["d"] = replace(d, layout=d.layout.broadcast_to((groups, a[0], n)))
+    if not options.block_b and (scale := shapes.get("scale_b")) and len(scale) < 3:
+        if scale[0] not in (1, groups) or scale[1:] not in ((), (1,), (n,)):
+            raise InvalidInput(f"scale_b has shape {scale}; give one value, or {(groups,)} or {(groups, n)}")
+        batch["scale_b"] = replace(given["scale_b"], layout=as_matrices("scale_b"))
+    spec = replace(
+        literal_problem(batch, options).spec, offsets=replace(given["offsets"], layout=as_matrices("offsets"))
+    )
+    if addend := given.get("bias"):
+        layout = addend.layout.with_axis(-2).broadcast_to((groups, 1, n))
+        spec = replace(spec, bias=replace(addend, layout=layout))
+    return Problem(spec, d.layout.shape)
+
+
 def folded_problem(given: dict[str, Operand], options: Options) -> Problem:
     """The same call with the fewest batch axes, and transposed if that makes D row-major."""
     problem = literal_problem(given, options)
-    if problem.is_empty:
+    if problem.is_empty or problem.spec.offsets:
         return problem
     spec = problem.spec
     layouts = fold_batches([operand.layout for operand in spec.operands.values()])

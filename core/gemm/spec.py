@@ -21,8 +21,8 @@ Block = tuple[int, int]
 ACTIVATIONS: tuple[Activation, ...] = ("relu", "gelu", "gelu_tanh", "silu")
 PRECISIONS: tuple[Precision, ...] = ("tf32", "fast")
 
-#: The operands of a spec, in the order in which `Operands` carries their addresses.
-SLOTS = ("a", "b", "d", "c", "bias", "scale_a", "scale_b")
+#: The operands of a spec, in the order in which a call's arrays and addresses are listed.
+SLOTS = ("a", "b", "d", "c", "bias", "scale_a", "scale_b", "offsets")
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,10 @@ class Spec:
     - `scale_a` is [m, 1] and `scale_b` is [1, n]. With `block_a` or `block_b`, a scale instead has one
       element for each block of its operand.
 
+    With `offsets`, the product is grouped. There is one batch axis, along which `a` and `d` are broadcast,
+    and matrix g computes only the rows from where group g - 1 ended up to `offsets[g]`. An offset below an
+    earlier one, or above m, counts as that one. Rows that are in no group are set to zero.
+
     alpha and beta are arguments of each call.
     """
 
@@ -81,6 +85,8 @@ class Spec:
     activation: Activation | None = None
     precision: Precision | None = None
     batch_invariant: bool = False
+    #: int32, and [1, 1] for each group.
+    offsets: Operand | None = None
 
     def __post_init__(self) -> None:
         self._check_shapes()
@@ -105,7 +111,7 @@ class Spec:
 
     @property
     def flops(self) -> int:
-        return 2 * math.prod(self.batch) * self.m * self.n * self.k
+        return 2 * (1 if self.offsets else math.prod(self.batch)) * self.m * self.n * self.k
 
     @property
     def operands(self) -> dict[str, Operand]:
@@ -122,12 +128,16 @@ class Spec:
             "block_scale": self.block_a or self.block_b,
             "mixed_fp8": self.a.dtype is not self.b.dtype,
             "batch_invariant": self.batch_invariant,
+            "grouped": self.offsets,
         }
         named = {name for name, present in used.items() if present}
         return frozenset(named | {name for name in (self.activation, self.precision) if name})
 
     def transposed(self) -> Spec:
-        """Dᵀ = Bᵀ @ Aᵀ, over the same memory. A and B change places, with their scales."""
+        """Dᵀ = Bᵀ @ Aᵀ, over the same memory. A and B change places, with their scales.
+
+        Any `offsets` then divide the columns. The core never gives a backend such a spec.
+        """
         sources = {"a": "b", "b": "a", "scale_a": "scale_b", "scale_b": "scale_a"}
         changes: dict[str, Any] = dict.fromkeys(SLOTS)
         changes |= {sources.get(slot, slot): operand.transposed() for slot, operand in self.operands.items()}
@@ -153,6 +163,7 @@ class Spec:
             "bias": [(1, n), (m, 1)],
             "scale_a": [block_counts((m, k), self.block_a) if self.block_a else (m, 1)],
             "scale_b": [block_counts((k, n), self.block_b) if self.block_b else (1, n)],
+            "offsets": [(1, 1)],
         }
         for slot, operand in self.operands.items():
             shapes = [(*self.batch, *matrix) for matrix in allowed[slot]]
@@ -170,7 +181,7 @@ class Spec:
             raise InvalidInput(f"{d} is not an output type; choose from {_listed(OUTPUTS)}")
         if d is DType.int32 and a is not DType.int8:
             raise InvalidInput(f"an int32 output needs int8 inputs, not {a}")
-        if d is DType.int32 and (len(self.operands) > 3 or self.activation):
+        if d is DType.int32 and (self.c or self.bias or self.scale_a or self.scale_b or self.activation):
             raise InvalidInput(INT32_EPILOGUE)
         if d is DType.fp64 and a is not DType.fp64:
             raise InvalidInput(f"{a} is summed in 32 bits, so an fp64 output would mislead; ask for fp32")
@@ -180,6 +191,8 @@ class Spec:
         for slot in ("scale_a", "scale_b"):
             if (operand := getattr(self, slot)) and operand.dtype is not DType.fp32:
                 raise InvalidInput(f"{slot} is {operand.dtype}; scales are fp32")
+        if self.offsets and self.offsets.dtype is not DType.int32:
+            raise InvalidInput(f"offsets is {self.offsets.dtype}; it must be int32 or int64")
 
     def _check_options(self) -> None:
         if self.activation not in (None, *ACTIVATIONS):

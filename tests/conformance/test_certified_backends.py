@@ -50,8 +50,9 @@ def test_a_backend_conforms_on_other_emulated_cards_and_schedules(
     assert status == 0, certificate["smallest_failures"]
     assert certificate["evidence"] == "emulated"
     assert all(certificate["variants"].values())
-    # Only a forced configuration may be refused.
-    refused = [case["case"] for case in certificate["cases"] if case["status"] == "refused"]
+    # Only a forced configuration may be refused, or true fp32 by a backend that has only TF32.
+    refusals = [case for case in certificate["cases"] if case["status"] == "refused"]
+    refused = [case["case"] for case in refusals if "only as TF32" not in case["detail"]]
     assert [case for case in refused if "variant=" not in case and "config=" not in case] == []
 
 

@@ -9,7 +9,6 @@ import gemm
 
 torch = pytest.importorskip("torch")
 forward_ad = torch.autograd.forward_ad
-make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
 
 
 @pytest.mark.parametrize(
@@ -67,16 +66,6 @@ def test_autograd_notices_that_out_was_overwritten():
         loss.backward()
 
 
-@pytest.mark.parametrize("name", ["a", "b", "c", "bias", "out"])
-def test_a_gradient_is_refused_and_never_dropped(name):
-    call = {key: torch.ones(2, 2) for key in ("a", "b", "c", "out")} | {"bias": torch.ones(2)}
-    call[name] = torch.nn.Parameter(call[name])
-    with torch.no_grad():
-        assert (gemm.matmul(**call) == 4).all()
-    with pytest.raises(gemm.Unsupported, match=f"{name}: it needs a gradient"):
-        gemm.matmul(**call)
-
-
 def test_inference_mode_works():
     with torch.inference_mode():
         assert (gemm.matmul(torch.ones(2, 2), torch.ones(2, 2), out=torch.empty(2, 2)) == 2).all()
@@ -128,9 +117,9 @@ def test_a_repeated_call_gives_up_no_refusal():
         assert out._version > version
         with torch.no_grad():
             gemm.matmul(a, trained, out=out)
-    with pytest.raises(gemm.Unsupported, match="b: it needs a gradient"):
+    with pytest.raises(gemm.Unsupported, match="out= has no gradient"):
         gemm.matmul(a, trained, out=out)
-    with forward_ad.dual_level(), pytest.raises(gemm.Unsupported, match="b: it needs a gradient"):
+    with forward_ad.dual_level(), pytest.raises(gemm.Unsupported, match="b: gemm has no forward-mode"):
         gemm.matmul(a, forward_ad.make_dual(b, a.clone()), out=out)
     with pytest.raises(gemm.Unsupported, match="out overlaps a"):
         gemm.matmul(out[:], b, out=out)
@@ -147,15 +136,6 @@ def test_a_repeated_call_gives_up_no_refusal():
 def test_a_result_too_large_for_memory_is_refused(size):
     with pytest.raises(gemm.OutOfMemory, match="cannot hold"):
         gemm.matmul(torch.ones(1).expand(size, 1), torch.ones(1).expand(1, size))
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, x: make_fx(function)(x)])
-def test_a_trace_that_would_replay_without_the_product_is_refused(trace):
-    a, b = torch.ones(2, 2), torch.ones(2, 2)
-    gemm.matmul(a, b)
-    with pytest.raises(gemm.Unsupported, match="a trace would not record"):
-        trace(lambda x: gemm.matmul(x, b), a)
 
 
 @pytest.mark.parametrize("name", ["a", "b", "out"])

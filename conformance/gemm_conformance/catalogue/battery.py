@@ -8,17 +8,21 @@ from dataclasses import replace
 
 from gemm import DType
 from gemm_conformance.case import Case
-from gemm_conformance.catalogue.scope import ALIGNED, Path, Scope, styled
+from gemm_conformance.catalogue import serving
+from gemm_conformance.catalogue.scope import ALIGNED, Path, Scope, inexact, styled
 
 Cases = Iterator[Case]
 
 _OUTPUT_STYLES = ("dense", "odd", "offset", "halfway", "spaced", "reversed")
 _INPUT_STYLES = (*_OUTPUT_STYLES, "mirrored", "repeated", "overlapping")
+#: The clauses whose cases make sense with offsets: the others vary a batch, C or an alias.
+_GROUPED = ("exact", "precision", "edges", "groups", "specials", "memory", "determinism", "threads", "large")
 
 
 def cases(scope: Scope) -> Cases:
     for path, (clause, check) in itertools.product([*scope.variants, *scope.modes], CHECKS.items()):
-        yield from (replace(case, clause=clause) for case in check(scope, path))
+        if not path.small.offsets or clause in _GROUPED:
+            yield from (replace(case, clause=clause) for case in check(scope, path))
 
 
 def _exact(scope: Scope, path: Path) -> Cases:
@@ -142,11 +146,6 @@ def _scales(scope: Scope, path: Path) -> Cases:
         yield replace(scaled, vectors="spaced", batch=(2,), m=plain.m - 1)
         if not plain.variant:
             yield replace(scope.fused(plain) or plain, scale_b="vector")
-    if scope.has("block_scale") and (plain.dtype.is_fp8 or not plain.variant):
-        blocks = replace(plain, scale_a="block", scale_b="tile", n=272, k=400)
-        yield blocks
-        yield replace(blocks, scale_b="block", m=plain.m - 1, k=385)
-        yield replace(blocks, d="c:padded", batch=(2,))
 
 
 def _specials(scope: Scope, path: Path) -> Cases:
@@ -161,10 +160,7 @@ def _memory(scope: Scope, path: Path) -> Cases:
 
 
 def _determinism(scope: Scope, path: Path) -> Cases:
-    random = inexact(path.small)
-    yield replace(random, procedure="repeat", count=4, k=max(path.roomy.k, 1024))
-    if scope.has("batch_invariant"):
-        yield replace(random, procedure="invariance", batch_invariant=True, m=path.roomy.m, k=2048)
+    yield replace(inexact(path.small), procedure="repeat", count=4, k=max(path.roomy.k, 1024))
 
 
 def _threads(scope: Scope, path: Path) -> Cases:
@@ -212,11 +208,6 @@ def _limits(scope: Scope, path: Path) -> Cases:
         yield replace(small, procedure="tall", m=2**24 + 4099, n=128, k=32, a="r:dense", d="r:dense")
 
 
-def inexact(case: Case) -> Case:
-    """Data whose sum depends on the order of its terms, where the type has any."""
-    return replace(case, data="integers" if case.dtype.is_integer else "normal")
-
-
 CHECKS: dict[str, Callable[[Scope, Path], Cases]] = {
     "exact": _exact,
     "precision": _precision,
@@ -226,9 +217,12 @@ CHECKS: dict[str, Callable[[Scope, Path], Cases]] = {
     "aliasing": _aliasing,
     "epilogue": _epilogue,
     "scales": _scales,
+    "blocks": serving.blocks,
+    "groups": serving.groups,
     "specials": _specials,
     "memory": _memory,
     "determinism": _determinism,
+    "invariance": serving.invariance,
     "threads": _threads,
     "streams": _streams,
     "large": _large,

@@ -33,7 +33,12 @@ _FEATURE_FORMS: dict[str, list[dict[str, Any]]] = {
     "c": [{"c": "r:padded"}],
     "bias": [{"bias": True}],
     "scale": [{"scale_a": form, "scale_b": form} for form in ("vector", "one")],
-    "block_scale": [{"scale_a": "block", "scale_b": form, "k": 256} for form in ("tile", "block")],
+    "block_scale": [
+        {"scale_a": "block", "scale_b": form, "scale_order": order, "k": 512}
+        for order in "rc"
+        for form in ("tile", "block")
+    ],
+    "grouped": [{"offsets": (16, 48)}],
     "mixed_fp8": [{"dtype": DType.e4m3, "dtype_b": DType.e5m2, "out_dtype": None, "precision": ""}],
     "batch_invariant": [{"batch_invariant": True}],
     **{name: [{"activation": name, "alpha": 0.25}] for name in ("relu", "gelu", "gelu_tanh", "silu")},
@@ -64,7 +69,7 @@ def alternatives(case: Case, scope: Scope) -> Iterator[Case]:
         if case.about == "types" and case.dtype is DType.fp32 and scope.has("tf32"):
             forms.append(replace(case, precision="tf32"))  # there is no other way to declare tf32 alone
         for form, (a, b) in itertools.product(forms, map(tuple, _LAYOUTS)):
-            yield replace(form, a=f"{a}:dense", b=f"{b}:dense", d="r:dense", m=256, n=256, k=256)
+            yield replace(form, a=f"{a}:dense", b=f"{b}:dense", d="r:dense", m=256, n=256, k=max(256, form.k))
     variant = next((v for v in scope.backend.variants if v.name == case.variant), None)
     if variant is None or case.b == "a":
         return

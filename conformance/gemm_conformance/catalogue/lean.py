@@ -6,19 +6,38 @@ import itertools
 from dataclasses import replace
 
 from gemm import DType
-from gemm_conformance.catalogue.battery import CHECKS, Cases, inexact
-from gemm_conformance.catalogue.scope import ALIGNED, Path, Scope, aligned
+from gemm_conformance.catalogue.battery import CHECKS, Cases
+from gemm_conformance.catalogue.scope import ALIGNED, Path, Scope, aligned, inexact
 
 #: The clauses of the battery that the preferred type gets, and how many of each one's first cases.
-_SAMPLE = {"shapes": 7, "aliasing": 2, "epilogue": 7, "scales": 2, "specials": 3, "threads": 1, "streams": 1}
+_SAMPLE = {
+    "shapes": 7,
+    "aliasing": 2,
+    "epilogue": 7,
+    "scales": 2,
+    "specials": 3,
+    "threads": 1,
+    "streams": 1,
+    "groups": 2,
+    "invariance": 1,
+}
 
 
 def cases(scope: Scope) -> Cases:
     for path in scope.variants or scope.modes:
-        yield from _sizes(path)
-        yield from _values(scope, path)
+        if path.small.offsets:
+            yield from _sample(scope, path, "groups", 5)
+        else:
+            yield from _sizes(path)
+            yield from _values(scope, path)
+        if path.small.scale_a and not path.small.offsets:
+            yield from _sample(scope, path, "blocks", 1)
     for mode in scope.modes[:1]:
         yield from _own_choice(scope, mode)
+
+
+def _sample(scope: Scope, path: Path, clause: str, count: int) -> Cases:
+    return (replace(case, clause=clause) for case in itertools.islice(CHECKS[clause](scope, path), count))
 
 
 def _sizes(path: Path) -> Cases:
@@ -53,9 +72,7 @@ def _own_choice(scope: Scope, mode: Path) -> Cases:
     small = replace(mode.small, m=48, n=64, k=80)
     path = Path(small, ((32,), (32,), (32,)))
     for clause, count in _SAMPLE.items():
-        yield from (
-            replace(case, clause=clause) for case in itertools.islice(CHECKS[clause](scope, path), count)
-        )
+        yield from _sample(scope, path, clause, count)
     layouts = replace(small, clause="layouts")
     yield replace(layouts, a="r:unaligned", b="c:reversed", d="r:odd")
     yield replace(layouts, a="r:overlapping", b="c:repeated", d="r:offset")

@@ -13,6 +13,9 @@ from gemm_conformance.certificate import Level
 #: Sizes that are multiples of this suit a copy engine or a vector load in every type.
 ALIGNED = 16
 
+#: The fields of a case that is scaled as DeepSeek-V3 is.
+BLOCK_SCALES: dict[str, Any] = {"scale_a": "block", "scale_b": "tile"}
+
 #: Common tile sizes, for a path that declares no edges of its own.
 _USUAL_EDGES = (64, 128)
 
@@ -103,11 +106,16 @@ class Scope:
         output = next((dtype for dtype in outputs if dtype in declared and not dtype.is_integer), None)
         return output and with_output(case, output)
 
+    def widest(self, case: Case) -> Case:
+        """The case with an fp32 output, if the backend has one and it is the wider."""
+        is_wider = case.output.itemsize < 4 and DType.fp32 in self.capabilities.dtypes.get(case.dtype, ())
+        return with_output(case, DType.fp32) if is_wider else case
+
     def fused(self, case: Case) -> Case | None:
         """The case with as much of an exact epilogue as the backend has. All such cases share one kernel."""
         base = self.floating(case)
         fields: dict[str, Any] = {"alpha": 2.0, "bias": self.has("bias")}
-        if self.has("c"):
+        if self.has("c") and not case.offsets:
             fields |= {"c": case.d, "beta": -0.5}
         if self.has("relu"):
             fields["activation"] = "relu"
@@ -128,6 +136,10 @@ def variant_path(variant: Variant, backend: Backend) -> Path:
         b=f"{variant.layout[1]}:{style}",
         d=f"r:{style}",
     )
+    if "block_scale" in variant.features:
+        case = replace(case, **BLOCK_SCALES)
+    if "grouped" in variant.features:
+        case = replace(case, offsets=(3, 3, 14, 2**20))
     default = variant.dtype.default_output
     declared = backend.capabilities.dtypes.get(variant.dtype) or [default]
     case = with_output(case, variant.out_dtype or (default if default in declared else declared[0]))
@@ -138,6 +150,11 @@ def variant_path(variant: Variant, backend: Backend) -> Path:
 
 def with_output(case: Case, output: DType) -> Case:
     return replace(case, out_dtype=None if output is case.dtype.default_output else output)
+
+
+def inexact(case: Case) -> Case:
+    """Data whose sum depends on the order of its terms, where the type has any."""
+    return replace(case, data="integers" if case.dtype.is_integer else "normal")
 
 
 def styled(storage: str, style: str) -> str:

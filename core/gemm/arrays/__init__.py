@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemm.arrays.device_array import DEVICE_ARRAYS, DeviceArray
+from gemm.arrays.dlpack_arrays import DLPACK, JAX
 from gemm.arrays.framework import Framework, LookUp
 from gemm.arrays.numpy_arrays import NUMPY
+from gemm.arrays.torch_routes import is_tensor as is_tensor
 from gemm.errors import InvalidInput
 
 
@@ -34,7 +36,16 @@ def _framework_for(array_type: type) -> Framework:
         framework = framework_for(array_type)
         SHORTCUTS[array_type] = recall
         return framework
-    raise InvalidInput(f"expected a NumPy array or a PyTorch tensor, not {array_type.__name__}")
+    if "cupy" in sys.modules and issubclass(array_type, sys.modules["cupy"].ndarray):
+        from gemm.arrays.cupy_arrays import CUPY
+
+        return CUPY
+    jax = sys.modules.get("jax")
+    if jax and issubclass(array_type, (jax.Array, jax.core.Tracer)):
+        return JAX
+    if hasattr(array_type, "__dlpack__") and hasattr(array_type, "__dlpack_device__"):
+        return DLPACK
+    raise InvalidInput(f"expected a NumPy, PyTorch, CuPy, JAX or DLPack array, not {array_type.__name__}")
 
 
 #: The framework of each array type.

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gemm.arrays import dlpack
 from gemm.arrays.framework import Allocator, Description, Framework, NeedsCopy, Signature
 from gemm.arrays.numpy_arrays import NUMPY
 from gemm.contract import Buffer, Device
@@ -66,6 +67,18 @@ class DeviceArray:
         if layout.size and not own_low <= offset + low < offset + high <= own_high:
             raise InvalidInput(f"a view of shape {layout.shape} at {offset} reaches outside its array")
         return replace(self, operand=Operand(self.dtype, layout), address=address)
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        """For another library's `from_dlpack`, once all queued work is done."""
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a DeviceArray is exported only where it is, with no copy")
+        self.device.synchronize()
+        return dlpack.export(self.operand, self.address, self.device.name, self.buffer, max_version)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_of(self.device.name)
 
     def upload_span(self, host_address: int) -> None:
         """Copy in a host array of the same layout, gaps included."""

@@ -32,6 +32,8 @@ class Framework(Protocol):
     """`inspect`, `written` and the functions that the others return are on the path of every call."""
 
     name: str
+    #: False if work cannot be queued among the library's own, so that a call must wait for its result.
+    has_streams: bool = True
 
     def inspect(self, array: Any) -> tuple[int, Signature]:
         """The address of the first element, and the signature."""

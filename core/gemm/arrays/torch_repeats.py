@@ -42,7 +42,7 @@ def recall(arrays: list[Any], look_up: LookUp, *rest: Hashable) -> tuple[Any, li
     tensors = (a, b) if out is None else (a, b, out)
     for is_alike, found in candidates:
         if is_alike(*tensors):
-            return found, [at_a, at_b, at_out, 0, 0, 0, 0]
+            return found, [at_a, at_b, at_out, 0, 0, 0, 0, 0]
 
     found, addresses = look_up(arrays, *rest)
     if arrays[0] is a and arrays[1] is b:  # neither had to be replaced by a copy

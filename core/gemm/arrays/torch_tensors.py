@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 
 from gemm.arrays.framework import Allocator, Description, Framework, NeedsCopy, Signature
 from gemm.arrays.numpy_arrays import host_scratch
+from gemm.arrays.torch_routes import NeedsOperator
 from gemm.dtypes import DType
 from gemm.errors import InvalidInput, OutOfMemory, Unsupported
 from gemm.layout import MAX_ALIGNMENT, Layout
@@ -38,14 +39,15 @@ class TorchFramework(Framework):
         try:
             address, strides = array.data_ptr(), array.stride()
         except RuntimeError as error:
+            refuse_transforms()
             raise InvalidInput(f"gemm takes dense tensors with memory of their own: {error}") from None
         if _is_jit_tracing() or (_dispatch_modes() and torch._C._get_dispatch_mode(_FX_TRACER)):
-            raise Unsupported("a trace would not record gemm's kernel; call it outside the traced function")
-        if not address and array.numel() and not array.is_meta:
+            raise NeedsOperator("a trace would not record a plan's kernel; call gemm.matmul instead")
+        if array.is_meta:
+            raise NeedsOperator("a plan needs tensors with memory, and this one is on the meta device")
+        if not address and array.numel():
             raise InvalidInput("it has no memory; its storage may have been freed")
-        needs_gradient = (array.requires_grad and torch.is_grad_enabled()) or (
-            forward_ad._current_level >= 0 and _unpack_dual(array).tangent is not None
-        )
+        needs_gradient = (array.requires_grad and torch.is_grad_enabled()) or (has_tangent(array))
         return address, (
             self,
             array.shape,
@@ -60,9 +62,8 @@ class TorchFramework(Framework):
     def describe(self, signature: Signature) -> Description:
         _, shape, strides, torch_dtype, device, misalignment, needs_gradient, negated = signature
         if needs_gradient:
-            raise Unsupported(
-                "it needs a gradient, which gemm does not compute; "
-                "call under torch.no_grad(), or pass tensor.detach()"
+            raise NeedsOperator(
+                "it needs a gradient, which a plan does not compute; call gemm.matmul, or use torch.no_grad()"
             )
         if negated:
             raise NeedsCopy("is a lazily negated view", torch.Tensor.resolve_neg)
@@ -114,6 +115,15 @@ class TorchFramework(Framework):
         return values
 
 
+def refuse_transforms() -> None:
+    if torch._C._are_functorch_transforms_active():
+        raise Unsupported("gemm does not run under the transforms of torch.func; use torch.autograd")
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad._current_level >= 0 and _unpack_dual(tensor).tangent is not None
+
+
 def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     """The strides of a contiguous tensor, as PyTorch writes them for axes of size 1 too."""
     return torch.empty(shape, device="meta").stride()
@@ -121,7 +131,7 @@ def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def framework_for(tensor_type: Any) -> Framework:
     if tensor_type.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise InvalidInput(f"a {tensor_type.__name__} defines its own operations; pass a plain tensor")
+        raise NeedsOperator(f"a {tensor_type.__name__} defines its own operations; pass a plain tensor")
     return TORCH
 
 

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, cast
 
 from gemm.cli.kit import parse_dtype, parse_layout
 from gemm.dtypes import DType
 from gemm.errors import InvalidInput
 from gemm.layout import Layout, Order
-from gemm.spec import Operand, Precision
+from gemm.problem import Scale
+from gemm.spec import ACTIVATIONS, Operand, Precision, block_counts
+
+#: Of a block-scaled case, as DeepSeek-V3 has them.
+BLOCKS = {"scale_a": (1, 128), "scale_b": (128, 128)}
+#: The fields that a file may leave out of a case, for a plain product.
+FEATURES = ("bias", "activation", "block_scaled", "experts", "batch_invariant")
 
 
 @dataclass(frozen=True)
@@ -23,19 +31,36 @@ class Case:
     dtype: str = "bf16"
     layout: str = "rc"
     batch: int = 1
+    bias: bool = False
+    activation: str = ""
+    block_scaled: bool = False
+    #: If not 0, the rows are divided among so many matrices of B.
+    experts: int = 0
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
         if min(self.batch, self.m, self.n, self.k) < 1:
             raise InvalidInput(f"there is nothing to time in {self.shape}; each size must be at least 1")
-        if max(self.batch, self.m, self.n, self.k) >= 1 << 63:
+        if max(self.batch, self.m, self.n, self.k, self.experts) >= 1 << 63:
             raise InvalidInput("a size must be below 2^63")
         dtype, precision = parse_dtype(self.dtype)
         object.__setattr__(self, "dtype", precision or dtype.name)
         object.__setattr__(self, "layout", parse_layout(self.layout))
+        activation = self.activation.strip().lower().replace("-", "_").removeprefix("none")
+        if activation not in ("", *ACTIVATIONS):
+            raise InvalidInput(
+                f"unknown activation {self.activation!r}; choose from {', '.join(ACTIVATIONS)}"
+            )
+        object.__setattr__(self, "activation", activation)
+        if self.experts < 0 or (self.experts and self.batch > 1):
+            raise InvalidInput("experts is a count of at least 0, and does not go with a batch")
+        if dtype is DType.int8 and (self.bias or activation or self.block_scaled):
+            raise InvalidInput("an int8 case gives int32, which takes no bias, activation or scales")
 
     @property
     def shape(self) -> str:
-        return f"{self.m}x{self.n}x{self.k}" + ("" if self.batch == 1 else f" *{self.batch}")
+        stack = f" /{self.experts}" if self.experts else "" if self.batch == 1 else f" *{self.batch}"
+        return f"{self.m}x{self.n}x{self.k}{stack}"
 
     @property
     def flops(self) -> int:
@@ -46,19 +71,61 @@ class Case:
         return parse_dtype(self.dtype)[1]
 
     @property
+    def kind(self) -> str:
+        """The types and layout, and whatever else sets it apart from a plain product."""
+        marks = {
+            "blocks": self.block_scaled,
+            "bias": self.bias,
+            self.activation: self.activation,
+            "invariant": self.batch_invariant,
+        }
+        return " ".join([self.dtype, self.layout, *(mark for mark, applies in marks.items() if applies)])
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of `plan` and `verify` that are not arrays."""
+        activation = self.activation or None
+        return {
+            "activation": activation,
+            "precision": self.precision,
+            "batch_invariant": self.batch_invariant,
+        }
+
+    @property
     def operands(self) -> tuple[Operand, Operand, Operand]:
         """A, B and D."""
-        dtype = parse_dtype(self.dtype)[0]
+        dtype, batch = parse_dtype(self.dtype)[0], () if self.batch == 1 else (self.batch,)
+        a_order, b_order = cast("list[Order]", list(self.layout))
         return (
-            self._operand(dtype, self.m, self.k, "r" if self.layout[0] == "r" else "c"),
-            self._operand(dtype, self.k, self.n, "r" if self.layout[1] == "r" else "c"),
-            self._operand(dtype.default_output, self.m, self.n, "r"),
+            Operand(dtype, Layout.dense((*batch, self.m, self.k), a_order)),
+            Operand(dtype, Layout.dense((*self._stack, self.k, self.n), b_order)),
+            Operand(dtype.default_output, Layout.dense((*batch, self.m, self.n))),
         )
+
+    @property
+    def extras(self) -> dict[str, Operand]:
+        """The small arrays, by their names in `plan`. Scales lie as `quantize` leaves them."""
+        a, b, d = self.operands
+        found = {}
+        if self.bias:
+            found["bias"] = Operand(d.dtype, Layout.dense((*self._stack[: bool(self.experts)], self.n)))
+        for name, operand in (("scale_a", a), ("scale_b", b)) if self.block_scaled else ():
+            counts = block_counts((operand.layout.rows, operand.layout.columns), BLOCKS[name])
+            found[name] = Operand(DType.fp32, Layout.dense((*operand.layout.batch, *counts), "c"))
+        if self.experts:
+            found["offsets"] = Operand(DType.int32, Layout.dense((self.experts,)))
+        return found
 
     @property
     def bytes(self) -> int:
         return sum(operand.byte_span[1] for operand in self.operands)
 
-    def _operand(self, dtype: DType, rows: int, columns: int, order: Order) -> Operand:
-        batch = () if self.batch == 1 else (self.batch,)
-        return Operand(dtype, Layout.dense((*batch, rows, columns), order))
+    @property
+    def _stack(self) -> tuple[int, ...]:
+        """B's leading axis, if it has one."""
+        return (self.experts,) if self.experts else () if self.batch == 1 else (self.batch,)
+
+
+def with_blocks(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """A case's arrays as keywords."""
+    return {name: Scale(array, BLOCKS[name]) if name in BLOCKS else array for name, array in arrays.items()}

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gemm.bench.case import Case
-from gemm.verification import Expectation, Verdict, exact_operands, normal
+from gemm.bench.case import Case, with_blocks
+from gemm.host import HostBuffer
+from gemm.verification import Expectation, Verdict, exact_operands, normal, verify
 
 #: Each contestant's name, with the outputs that it wrote.
 Outputs = Sequence[tuple[str, Sequence[NDArray[Any]]]]
@@ -19,6 +21,8 @@ Check = Callable[[], list[str]]
 
 #: Right outputs mostly have the same bits, so a few are remembered, and their twins need no second check.
 _REMEMBERED = 4
+#: Experts' shares of the rows then vary by about a third.
+_ROUTER_BALANCE = 10.0
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,14 @@ class Inputs:
     bound: Literal["tight", "exact"]
 
     def checker(self) -> Callable[[NDArray[Any]], Verdict]:
-        expectation = Expectation(self.a, self.b, precision=self.case.precision, bound=self.bound)
+        given: dict[str, Any] = {
+            "a": self.a,
+            "b": self.b,
+            "bound": self.bound,
+            **with_blocks(extra_inputs(self.case)),
+        }
+        given |= {"activation": self.case.activation or None, "precision": self.case.precision}
+        judge = partial(verify, **given) if self.case.experts else Expectation(**given).check
         seen: list[tuple[NDArray[Any], Verdict]] = []
 
         def check(output: NDArray[Any]) -> Verdict:
@@ -37,7 +48,7 @@ class Inputs:
             for other, verdict in seen:
                 if np.array_equal(bits, other):
                     return verdict
-            verdict = expectation.check(output)
+            verdict = judge(output)
             if len(seen) < _REMEMBERED:
                 seen.append((bits, verdict))
             return verdict
@@ -65,6 +76,31 @@ def random_inputs(case: Case) -> Inputs:
 def exact_inputs(case: Case) -> Inputs:
     """Data on which one lost term shows. At a long K, it hides within the rounding of random data."""
     like = case.operands[0]
+    if case.experts:  # their matrices are the columns of one
+        a, b = exact_operands(
+            "signs", case.m, case.experts * case.n, case.k, like.dtype, layout=case.layout[0] + "c"
+        )
+        b = b.T.reshape(case.experts, case.n, case.k).swapaxes(1, 2)
+        return Inputs(case, a, b if case.layout[1] == "c" else np.ascontiguousarray(b), "exact")
     sizes = (case.m, case.n, case.k)
     a, b = exact_operands("signs", *sizes, like.dtype, batch=like.layout.batch, layout=case.layout)
     return Inputs(case, a, b, "exact")
+
+
+def extra_inputs(case: Case) -> dict[str, NDArray[Any]]:
+    """The bias, scales and offsets. They are exact, and so serve both kinds of data."""
+    random, arrays = np.random.default_rng(0), {}
+    for name, operand in case.extras.items():
+        shape = operand.layout.shape
+        if name == "offsets":  # as from a router that favours some experts
+            values = random.multinomial(case.m, random.dirichlet(np.full(shape, _ROUTER_BALANCE))).cumsum()
+        else:
+            values = (
+                random.integers(-8, 9, shape) if name == "bias" else np.exp2(random.integers(-3, 0, shape))
+            )
+        strides = [stride * operand.dtype.itemsize for stride in operand.layout.strides]
+        arrays[name] = np.ndarray(
+            shape, operand.dtype.numpy, HostBuffer(operand.byte_span[1]).bytes, 0, strides
+        )
+        arrays[name][...] = values
+    return arrays

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from gemm.api import Plan, plan
 from gemm.arrays.device_array import DeviceArray
-from gemm.bench.case import Case
+from gemm.bench.case import BLOCKS, Case, with_blocks
 from gemm.bench.rotation import check_room
 from gemm.config import Fixed, typed_fields
 from gemm.contract import Backend, Device, progress
@@ -40,7 +40,10 @@ class Entrant:
     def spec(self, case: Case) -> Spec:
         """What the backend is given for the case."""
         operands = dict(zip("abd", case.operands, strict=True))
-        problem = folded_problem(operands, Options(precision=case.precision))
+        options = Options(**case.options)
+        if case.block_scaled:
+            options = replace(options, block_a=BLOCKS["scale_a"], block_b=BLOCKS["scale_b"])
+        problem = folded_problem(operands | case.extras, options)
         return problem.limited_to(self.backend.capabilities.batch_axes).spec
 
     def build(self, cases: Sequence[Case], outputs: int) -> list[Field]:
@@ -78,9 +81,15 @@ class Entrant:
         return configs
 
     def _plan(self, case: Case, config: Any) -> Plan:
-        nowhere = _Nowhere()
-        a, b, out = (DeviceArray(self.device, operand, 0, nowhere) for operand in case.operands)
-        return plan(a, b, out=out, precision=case.precision, backend=self.backend, config=config)
+        return plan(**phantoms(case, self.device), **case.options, backend=self.backend, config=config)
+
+
+def phantoms(case: Case, device: Device) -> dict[str, Any]:
+    """The case's arrays with no memory, which is all that planning needs."""
+    operands = dict(zip(("a", "b", "out"), case.operands, strict=True)) | case.extras
+    return with_blocks(
+        {name: DeviceArray(device, operand, 0, _Nowhere()) for name, operand in operands.items()}
+    )
 
 
 @dataclass

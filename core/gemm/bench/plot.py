@@ -148,6 +148,7 @@ def _spaced(ticks: list[float], gap: float) -> list[float]:
 def _name(row: Row) -> str:
     case = row.case
     batch = "" if case.batch == 1 else f"{case.batch} of "
+    batch = f"{case.experts} experts, " if case.experts else batch
     return f"{batch}{case.m}×{case.n}×{case.k}  {case.dtype}"
 
 

@@ -32,7 +32,7 @@ _NAME_HEADINGS = ("group", "MxNxK", "type")
 
 
 def case_names(case: Case) -> tuple[str, str, str]:
-    return case.group, case.shape, f"{case.dtype} {case.layout}"
+    return case.group, case.shape, case.kind
 
 
 def title(results: Results) -> str:

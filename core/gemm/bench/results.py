@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gemm.bench.case import Case
+from gemm.bench.case import FEATURES, Case
 from gemm.bench.text import read_text
 from gemm.cli.kit import json_text
 from gemm.errors import InvalidInput
@@ -180,7 +180,8 @@ def _decoded(value: Any, kind: Any, where: str) -> Any:
         return tuple(_decoded(item, parameters[0], f"{where}[{index}]") for index, item in enumerate(value))
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         hints = typing.get_type_hints(kind)
-        return kind(**{name: _decoded(value.get(name), hints[name], f"{where}.{name}") for name in hints})
+        names = [name for name in hints if name in value or not (kind is Case and name in FEATURES)]
+        return kind(**{name: _decoded(value.get(name), hints[name], f"{where}.{name}") for name in names})
     if type(value) is kind or (kind is float and type(value) is int):
         return kind(value)
     raise InvalidInput(f"{where} is missing, or has the wrong type")

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from gemm.api import Plan
 from gemm.arrays.device_array import DeviceArray
-from gemm.bench.case import Case
+from gemm.bench.case import Case, with_blocks
+from gemm.bench.checking import extra_inputs
 from gemm.contract import Device
 from gemm.errors import OutOfMemory
 from gemm.host import HOST
@@ -77,6 +78,9 @@ class Rotation:
         a, b, self._output = case.operands
         self.count, self.device = set_count(case, device), device
         self._a, self._b = Copies(a, self.count, device), Copies(b, self.count, device)
+        self._extras = with_blocks(
+            {name: DeviceArray.from_numpy(x, device) for name, x in extra_inputs(case).items()}
+        )
 
     def load(self, a: NDArray[Any], b: NDArray[Any]) -> None:
         self._a.load(a)
@@ -88,8 +92,8 @@ class Rotation:
     def run(self, plan: Plan, outputs: Copies) -> None:
         """Queue one call on each set."""
         for a, b, out in zip(self._a.arrays, self._b.arrays, outputs.arrays, strict=True):
-            plan(a, b, out=out)
+            plan(a, b, out=out, **self._extras)
 
     def run_once(self, plan: Plan, outputs: Copies) -> DeviceArray:
         """Queue a call on the first set. A plan's first call takes its scratch, which a recording cannot."""
-        return plan(self._a.arrays[0], self._b.arrays[0], out=outputs.arrays[0])
+        return plan(self._a.arrays[0], self._b.arrays[0], out=outputs.arrays[0], **self._extras)

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gemm.bench.case import Case
+from gemm.bench.case import FEATURES, Case
 from gemm.bench.text import read_text
 from gemm.cli.kit import parse_shape
+from gemm.config import BOOLEANS
 from gemm.errors import InvalidInput
 
 if sys.version_info >= (3, 11):
@@ -21,7 +22,8 @@ else:
 VERSION = 1
 DEFAULT_SUITE = Path(__file__).with_name("suite.toml")
 
-_KEYS = ("shapes", "dtype", "layout", "batch")
+_KEYS = ("shapes", "dtype", "layout", "batch", *FEATURES)
+_FLAGS = ("bias", "block_scaled", "batch_invariant")
 #: What word processors and web pages put in place of TOML's own characters.
 _TYPOGRAPHY = str.maketrans({"“": '"', "”": '"', "‘": "'", "’": "'", "\u00a0": " ", "\u200b": None})
 
@@ -99,7 +101,18 @@ def _group(name: str, table: dict[str, Any]) -> list[Case]:
         raise InvalidInput("it needs a list of shapes, such as shapes = [[512, 512, 512]]")
     dtype, layout = str(table.get("dtype", "bf16")), str(table.get("layout", "rc"))
     batch = _whole("batch", table.get("batch", 1))
-    return [Case(name, *_shape(shape), dtype, layout, batch) for shape in shapes]
+    features: dict[str, Any] = {key: _flag(key, table.get(key, False)) for key in _FLAGS}
+    features |= {
+        "activation": str(table.get("activation", "")),
+        "experts": _whole("experts", table.get("experts", 0)),
+    }
+    return [Case(name, *_shape(shape), dtype, layout, batch, **features) for shape in shapes]
+
+
+def _flag(name: str, value: object) -> bool:
+    if (text := str(value).strip().lower()) not in BOOLEANS:
+        raise InvalidInput(f"{name} must be true or false, not {value!r}")
+    return BOOLEANS[text]
 
 
 def _shape(value: object) -> tuple[int, int, int]:
@@ -119,7 +132,7 @@ def _whole(name: str, value: object) -> int:
 
 
 def _lowered(table: dict[str, Any]) -> dict[str, Any]:
-    lowered = {key.strip().lower(): value for key, value in table.items()}
+    lowered = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
     if len(lowered) < len(table):
         raise InvalidInput(f"one key is given twice, in two spellings: {', '.join(table)}")
     return lowered

@@ -22,6 +22,7 @@ BUILT_IN = {
     "backends": "gemm.cli.backends:backends",
     "bench": "gemm.bench.command:bench",
     "tune": "gemm.bench.tune:tune",
+    "warm": "gemm.cli.warm:warm",
 }
 
 REFUSED = 2

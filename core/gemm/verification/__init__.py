@@ -1,5 +1,6 @@
 """The verification contract: when a product is right, and the data that shows when it is not."""
 
+from gemm.offsets import row_ranges
 from gemm.verification.activations import activate
 from gemm.verification.conversion import round_to, widen
 from gemm.verification.data import PATTERNS, exact_operands, normal
@@ -14,6 +15,7 @@ __all__ = [
     "exact_operands",
     "normal",
     "round_to",
+    "row_ranges",
     "verify",
     "widen",
 ]

@@ -24,6 +24,8 @@ from gemm.verification.tiling import Tile
 #: Consecutive positions along an axis, or any others.
 Positions = slice | NDArray[np.intp]
 
+_SCALES = ("scale_a", "scale_b")
+
 
 @dataclass(frozen=True)
 class Region:
@@ -84,7 +86,7 @@ class Call:
             self.views["bias"] = np.broadcast_to(bias, (*bias.shape[:-2], self.spec.m, self.spec.n))
         if self.beta == 0:
             self.views.pop("c", None)
-        factors = [np.asarray(self.alpha), *(self.views[slot] for slot in SLOTS[-2:] if slot in given)]
+        factors = [np.asarray(self.alpha), *(self.views[slot] for slot in _SCALES if slot in given)]
         #: The most that alpha and the scales can enlarge a sum.
         self.gain = math.prod(float(np.abs(f).max(initial=1, where=np.isfinite(f))) for f in factors)
 

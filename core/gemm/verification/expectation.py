@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -11,11 +12,13 @@ from numpy.typing import NDArray
 
 from gemm.dtypes import DType
 from gemm.errors import InvalidInput
+from gemm.offsets import read_offsets
 from gemm.problem import Options, Problem
 from gemm.spec import Activation, Precision, Spec
 from gemm.verification.call import Call, Positions, Region
 from gemm.verification.data import checked_seed
 from gemm.verification.elements import Finding, examine
+from gemm.verification.groups import verify_groups
 from gemm.verification.products import Sums, regions, sums
 from gemm.verification.screen import Screen
 from gemm.verification.verdict import BOUNDS, Bound, Verdict
@@ -46,6 +49,7 @@ def verify(
     bound: Bound = "general",
     every_element: bool | None = None,
     seed: int = 0,
+    offsets: Any = None,
     out: Any = None,
     batch_invariant: bool = False,
     backend: object = None,
@@ -62,9 +66,13 @@ def verify(
             whose sums need no rounding, such as those of `exact_operands`.
         every_element: By default, a huge result is screened as a whole and sampled rows are checked in full.
         seed: Chooses those rows, and the screen's weights.
+        offsets: Makes it a check of `grouped_matmul`.
     """
     options = Options(activation, None if out_dtype is None else DType.parse(out_dtype), precision)
-    call = Call([a, b, None, c, bias, scale_a, scale_b], alpha, beta, options)
+    call = Call([a, b, None, c, bias, scale_a, scale_b, read_offsets(offsets, a)], alpha, beta, options)
+    if offsets is not None:
+        shared = {"precision": precision, "bound": bound, "every_element": every_element, "seed": seed}
+        return verify_groups(call, d, functools.partial(verify, activation=activation, **shared))  # type: ignore[arg-type]
     result, problem = call.result(d)
     if "c" in call.views and result.size and (c is d or c is out or _same_start(call.views["c"], result)):
         raise InvalidInput("the result has overwritten c; pass a copy of c that was made before the call")
@@ -96,7 +104,7 @@ class Expectation:
         seed: int = 0,
     ) -> None:
         options = Options(activation, None if out_dtype is None else DType.parse(out_dtype), precision)
-        self._call = Call([a, b, None, c, bias, scale_a, scale_b], alpha, beta, options)
+        self._call = Call([a, b, None, c, bias, scale_a, scale_b, None], alpha, beta, options)
         if "c" in self._call.views:
             self._call.views["c"] = self._call.views["c"].copy("K")
         self._checker = _Checker(self._call, bound, every_element, seed, _KEPT_BYTES)

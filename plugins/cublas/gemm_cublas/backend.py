@@ -45,7 +45,7 @@ class Cublas(Backend):
             DType.fp64: (DType.fp64,),
         },
         # cuBLASLt has a GELU too, but its tanh is too coarse for the error bound.
-        features=frozenset({"c", "bias", "relu", "scale", "mixed_fp8", "tf32", "fast"}),
+        features=frozenset({"c", "bias", "relu", "scale", "block_scale", "mixed_fp8", "tf32", "fast"}),
         batch_axes=1,
     )
     variants = (

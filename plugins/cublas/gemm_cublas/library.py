@@ -53,6 +53,8 @@ class Reduction(enum.IntEnum):
 class ScaleMode(enum.IntEnum):
     SCALAR = 0
     OUTER_VEC = 3
+    VEC128 = 4
+    BLK128X128 = 5
 
 
 class LayoutAttribute(enum.IntEnum):

@@ -104,9 +104,9 @@ def describe_operation(product: Product) -> Descriptor:
     operation.set(MatmulAttribute.EPILOGUE, c_uint32(product.epilogue))
     operation.set(MatmulAttribute.BIAS_BATCH_STRIDE, c_int64(product.bias_batch_stride))
     operation.set(MatmulAttribute.FAST_ACCUM, c_int8(product.fast_accumulation))
-    if product.scale_mode is not ScaleMode.SCALAR:  # older libraries know only the default
-        operation.set(MatmulAttribute.A_SCALE_MODE, c_int32(product.scale_mode))
-        operation.set(MatmulAttribute.B_SCALE_MODE, c_int32(product.scale_mode))
+    if product.scale_modes[0] is not ScaleMode.SCALAR:  # older libraries know only the default
+        operation.set(MatmulAttribute.A_SCALE_MODE, c_int32(product.scale_modes[0]))
+        operation.set(MatmulAttribute.B_SCALE_MODE, c_int32(product.scale_modes[1]))
     return operation
 
 

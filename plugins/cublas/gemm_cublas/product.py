@@ -13,6 +13,7 @@ from gemm_cublas.library import Compute, Epilogue, Reduction, ScaleMode
 
 #: Epilogues read their vectors 16 bytes at a time, and the heuristics do not always allow for less.
 _VECTOR_ALIGNMENT = 16
+_BLOCK = 128
 
 _ACTIVATIONS = {None: 0, "relu": Epilogue.RELU}
 
@@ -43,7 +44,8 @@ class Product:
     accumulator: DType
     epilogue: int
     bias_batch_stride: int
-    scale_mode: ScaleMode
+    #: Of its own A and B.
+    scale_modes: tuple[ScaleMode, ...]
     fast_accumulation: bool
 
     @property
@@ -70,7 +72,7 @@ def translate(spec: Spec) -> Product:
         accumulator=accumulator,
         epilogue=(_ACTIVATIONS[spec.activation] | (Epilogue.BIAS if spec.bias else 0)) or Epilogue.DEFAULT,
         bias_batch_stride=_bias_batch_stride(spec),
-        scale_mode=_scale_mode(spec),
+        scale_modes=_block_modes(spec) if spec.block_a or spec.block_b else (_scale_mode(spec),) * 2,
         fast_accumulation=spec.precision == "fast",
     )
     if spec.a.dtype is spec.b.dtype is DType.e5m2:
@@ -135,6 +137,25 @@ def _scale_mode(spec: Spec) -> ScaleMode:
             f"a contiguous vector for each, aligned to {_VECTOR_ALIGNMENT} bytes"
         )
     return ScaleMode.OUTER_VEC
+
+
+def _block_modes(spec: Spec) -> tuple[ScaleMode, ...]:
+    """Each mode has one layout of its scales, with no pitch to choose."""
+    modes = []
+    for side in (spec.transposed(), spec):
+        if side.scale_a and not spec.batch and spec.a.dtype.is_fp8 and side.m % 4 == 0:
+            layout = side.scale_a.layout
+            if side.block_a == (1, _BLOCK) and layout == Layout.dense(layout.shape, "c"):
+                modes.append(ScaleMode.VEC128)
+            if side.block_a == (_BLOCK, _BLOCK) and layout == Layout.dense(layout.shape, "r", 4):
+                modes.append(ScaleMode.BLK128X128)
+    if len(modes) < 2 or ScaleMode.VEC128 not in modes:
+        raise _refusal(
+            "these block scales: it needs FP8, no batch, M and N in fours, and dense scales on both "
+            "operands, either for each line with K outermost, or on one side for 128×128 with K innermost "
+            "and in fours"
+        )
+    return tuple(modes)
 
 
 def _batch_stride(layout: Layout) -> int:

@@ -13,7 +13,6 @@ import numpy as np
 import gemm
 from gemm import DeviceArray, DeviceError, Spec
 from gemm.contract import Operands
-from gemm.spec import SLOTS
 from gemm.verification import exact_operands
 from gemm_musa_s4000 import pymusa
 from gemm_musa_s4000.config import STEP_K, Config, is_k_major
@@ -117,9 +116,9 @@ def _passes(
     arrays: dict[str, DeviceArray],
 ) -> bool:
     launch = replace(launch_for(spec, config), program=program)
-    addresses = [arrays[slot].address if slot in arrays else 0 for slot in SLOTS]
+    addresses = [arrays[slot].address if slot in arrays else 0 for slot in Operands._fields[:7]]
     try:
-        device.prepare(launch, options)(Operands._make([*addresses, 0, 1.0, 1.0]), device.stream())
+        device.prepare(launch, options)(Operands._make([*addresses, 0, 1.0, 1.0, 0]), device.stream())
         values: dict[str, Any] = {slot: array.to_numpy() for slot, array in arrays.items()}
     except DeviceError:
         return False

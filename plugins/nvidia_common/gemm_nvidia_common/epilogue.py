@@ -13,7 +13,6 @@ from gemm_nvidia_common.compiler import KERNELS, Program
 from gemm_nvidia_common.launch import Address, Launch, Scalar, Struct, can_start_early
 from gemm_nvidia_common.schedule import batch_axes, ceil_div, check_count
 
-_TERMS = ("c", "bias", "scale_a", "scale_b")
 _FINISH_THREADS = 256
 
 
@@ -44,14 +43,28 @@ def sum_type(spec: Spec) -> DType:
     return {DType.int8: DType.int32, DType.fp64: DType.fp64}.get(spec.a.dtype, DType.fp32)
 
 
-def epilogue_parameters(spec: Spec, in_pairs: bool = True) -> dict[str, object]:
-    """`in_pairs` is false for a kernel that calls `write_one`."""
+def terms(spec: Spec) -> dict[str, Operand | None]:
+    """The operands that the epilogue reads. Block scales are the mainloop's."""
+    return {
+        "c": spec.c,
+        "bias": spec.bias,
+        "scale_a": None if spec.block_a else spec.scale_a,
+        "scale_b": None if spec.block_b else spec.scale_b,
+    }
+
+
+def epilogue_parameters(spec: Spec, in_pairs: bool = True, swapped: bool = False) -> dict[str, object]:
+    """`in_pairs` is false if a pair may start at an odd column, as it does under `write_one`.
+
+    `swapped` says that `spec` is the transpose of the caller's, whose order of scaling is then kept.
+    """
     return {
         "GEMM_SUM": sum_type(spec),
         "GEMM_OUTPUT": spec.d.dtype,
         "GEMM_OUTPUT_PAIRED": in_pairs and _is_paired(spec.d),
         "GEMM_ACTIVATION": spec.activation or "none",
-        **{f"GEMM_{slot.upper()}": _term(slot, spec.operands.get(slot), in_pairs) for slot in _TERMS},
+        "GEMM_SCALE_B_FIRST": swapped,
+        **{f"GEMM_{slot.upper()}": _term(slot, term, in_pairs) for slot, term in terms(spec).items()},
     }
 
 
@@ -59,7 +72,8 @@ def epilogue_arguments(product: Product) -> Struct:
     spec = product.spec
     real = np.float64 if sum_type(spec) is DType.fp64 else np.float32
     return Struct.of(
-        *(strided_argument(spec.operands.get(slot), product.addresses.get(slot)) for slot in ("d", *_TERMS)),
+        strided_argument(spec.d, product.addresses["d"]),
+        *(strided_argument(term, product.addresses.get(slot)) for slot, term in terms(spec).items()),
         np.int32(check_count("M", spec.m)),
         np.int32(check_count("N", spec.n)),
         Scalar("alpha", real) if product.applies_alpha else real(1),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from gemm import Layout, Operand, Spec, Unsupported
 from gemm.contract import Order
-from gemm_nvidia_common.epilogue import Product, finish_launch, sum_type
+from gemm_nvidia_common.epilogue import Product, finish_launch, sum_type, terms
 from gemm_nvidia_common.launch import Address, Launch
 from gemm_nvidia_common.repack import Repacking
 from gemm_nvidia_common.schedule import check_count, round_up
@@ -38,9 +38,8 @@ class Lowered:
         sequence = [*self.repacking.launches(target), main()] if spec.k else []
         if self.partials or not spec.k:
             parts = self.product.spec.batch[0] if spec.k else 0
-            sequence.append(
-                finish_launch(Product.of(spec), target, self.partials or Address("scratch"), parts)
-            )
+            whole = Product.of(_ungrouped(spec) if spec.offsets else spec)
+            sequence.append(finish_launch(whole, target, self.partials or Address("scratch"), parts))
         return [replace(launch, starts_early=start_early) for launch in sequence]
 
 
@@ -51,7 +50,10 @@ def lower(
     """`transposable` lists the sizes of element, in bytes, that the kernel also takes MN-major."""
     product = Product.of(spec)
     orders = {
-        slot: _repack_order(spec.operands[slot], order, force_repack, transposable)
+        # A group may start at any row of A, and a box can only start on 16 bytes of the contiguous axis.
+        slot: _repack_order(
+            spec.operands[slot], order, force_repack, () if slot == "a" and spec.offsets else transposable
+        )
         for slot, order in _K_MAJOR.items()
     }
     repacking = Repacking(product, {slot: order for slot, order in orders.items() if order})
@@ -65,6 +67,14 @@ def lower(
 
 def partial_bytes(spec: Spec, parts: int) -> int:
     return parts * spec.m * round_up(spec.n, 2) * sum_type(spec).itemsize
+
+
+def _ungrouped(spec: Spec) -> Spec:
+    """With K = 0, every row of a grouped product is zero."""
+    if spec.bias:
+        raise Unsupported("a grouped product with a bias needs K ≥ 1 on a GPU")
+    a, b, d = (replace(x, layout=x.layout.unbroadcast()) for x in (spec.a, spec.b, spec.d))
+    return Spec(a, b, d, precision=spec.precision)
 
 
 def _repack_order(
@@ -90,7 +100,12 @@ def _partial_sums(product: Product, parts: int, partials: Address) -> Product:
         raise Unsupported("the config field parts is for a product with no batch")
     if partial_bytes(spec, parts) > MAX_PARTIAL_BYTES:
         raise Unsupported(f"a config with {parts} parts needs over 64 MiB of scratch memory")
-    a, b = (replace(x, layout=x.layout.broadcast_to((parts, *x.layout.shape))) for x in (spec.a, spec.b))
+    inputs = {
+        slot: replace(operand, layout=operand.layout.broadcast_to((parts, *operand.layout.shape)))
+        for slot, operand in spec.operands.items()
+        if slot != "d" and not terms(spec).get(slot)
+    }
     d = Operand(sum_type(spec), Layout.dense((parts, spec.m, spec.n), pitch_multiple=2))
-    addresses = {"a": product.addresses["a"], "b": product.addresses["b"], "d": partials}
-    return Product(Spec(a, b, d, precision=spec.precision), addresses, applies_alpha=False)
+    plain = replace(spec, d=d, activation=None, **dict.fromkeys(terms(spec)) | inputs)  # type: ignore[arg-type]
+    addresses = {slot: product.addresses[slot] for slot in inputs} | {"d": partials}
+    return Product(plain, addresses, applies_alpha=False)

@@ -24,6 +24,8 @@ class Panel:
     #: Blocks that need the same lines, and that each load a share.
     sharers: int
     itemsize: int
+    #: False if a tile may start at any line, so that none is known to be the one at the edge.
+    on_grid: bool = True
 
     @property
     def slab_k(self) -> int:
@@ -38,7 +40,7 @@ class Panel:
         """An `Input`, for A or for B transposed. A box is one block's share, as `PanelShare` walks it."""
         lines = by_k.layout.rows
         box_rows = (self.lines if self.k_major else self.slab_k) // self.sharers
-        edge_lines = ((lines - 1) % self.needed + 1) % box_rows if self.k_major else 0
+        edge_lines = ((lines - 1) % self.needed + 1) % box_rows if self.k_major and self.on_grid else 0
         operand = by_k if self.k_major else by_k.transposed()
         return Struct.of(
             *(input_map(operand, address, (self.slab_k, height)) for height in (box_rows, edge_lines)),

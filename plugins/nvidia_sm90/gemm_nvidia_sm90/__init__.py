@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from gemm import DType, Spec, Unsupported
@@ -13,6 +13,7 @@ from gemm_nvidia_common.lowering import lower
 from gemm_nvidia_sm90.candidates import configs
 from gemm_nvidia_sm90.config import Config
 from gemm_nvidia_sm90.defaults import geometry_for
+from gemm_nvidia_sm90.geometry import MAX_EXPERTS, SWIZZLE_BYTES
 from gemm_nvidia_sm90.jobs import Jobs
 from gemm_nvidia_sm90.launches import KERNELS, kernel_name, launches
 from gemm_nvidia_sm90.variants import VARIANTS, variants_of
@@ -36,6 +37,7 @@ class Sm90(Backend):
         },
         features=frozenset(
             {"c", "bias", "scale", "relu", "gelu", "gelu_tanh", "silu", "mixed_fp8", "tf32", "fast"}
+            | {"block_scale", "grouped", "batch_invariant"}
         ),
         batch_axes=2,
     )
@@ -51,9 +53,17 @@ class Sm90(Backend):
             )
         return opened
 
-    def configs(self, spec: Spec, device: Device, fixed: Mapping[str, Any]) -> list[Config]:
+    def configs(self, spec: Spec, device: Device, fixed: Mapping[str, Any]) -> Sequence[Config]:
         if spec.a.dtype is DType.fp32 and spec.precision != "tf32":
             raise Unsupported('sm90 multiplies fp32 only as TF32; pass precision="tf32" to allow that')
+        depths = [block[axis] for block, axis in ((spec.block_a, 1), (spec.block_b, 0)) if block]
+        if depths and (not spec.a.dtype.is_fp8 or any(depth % SWIZZLE_BYTES for depth in depths)):
+            raise Unsupported(
+                "sm90 takes block scales only with FP8, and with blocks that span a multiple of 128 along K, "
+                "such as (1, 128) on a and (128, 128) on b"
+            )
+        if spec.offsets and spec.batch[0] > MAX_EXPERTS:
+            raise Unsupported(f"sm90 takes up to {MAX_EXPERTS:,} groups in one call, not {spec.batch[0]:,}")
         return configs(spec, cast(NvidiaDevice, device), fixed)
 
     def build(self, spec: Spec, config: Config, device: Device) -> Kernel:

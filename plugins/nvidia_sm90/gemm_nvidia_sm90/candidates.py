@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gemm import Spec, Unsupported
-from gemm_nvidia_common import Card, NvidiaDevice, ceil_div
-from gemm_nvidia_common.lowering import MAX_PARTIAL_BYTES, lower, partial_bytes
+from gemm_nvidia_common import Card, NvidiaDevice, ceil_div, round_up
+from gemm_nvidia_common.lazy_list import LazyList
+from gemm_nvidia_common.lowering import MAX_PARTIAL_BYTES, lower
 from gemm_nvidia_sm90.config import Config
-from gemm_nvidia_sm90.cost import PIECE_SLABS, Array, Tilings, estimate
-from gemm_nvidia_sm90.defaults import DRAFT, geometry_for, with_staging
+from gemm_nvidia_sm90.cost import PIECE_SLABS, Array, Sizes, Tilings, estimate
+from gemm_nvidia_sm90.defaults import DRAFT, geometry_for, with_required, with_staging
+from gemm_nvidia_sm90.experts import likely_loads
 from gemm_nvidia_sm90.geometry import CONSUMERS, MAX_CLUSTER, Geometry, Traits, traits_of
 from gemm_nvidia_sm90.jobs import MOST_OWNERS
 
@@ -31,59 +33,76 @@ _SHAPES: dict[str, Iterable[int]] = {
 _SEARCHED = (*_SHAPES, "parts", "stream_k")
 #: A part of K is at least this many slabs for each block.
 _PART_SLABS = 4
+_SUM_BYTES = 4
 #: For a device that states no roofline: an H100's.
 _DRAM_BYTES_PER_SECOND = 3.35e12
 
 
-def configs(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any], count: int = 24) -> list[Config]:
-    found: list[Config] = []
-    refusal = None
+def configs(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any], count: int = 24) -> Sequence[Config]:
+    return LazyList(_legal(spec, device, with_required(spec, fixed), count))
+
+
+def _legal(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any], count: int) -> Iterator[Config]:
+    found, refusal = 0, None
     for fields in _ranked(spec, device, fixed):
         try:
-            found.append(geometry_for(spec, device, fields).config)
+            yield geometry_for(spec, device, fields).config
         except Unsupported as error:
             refusal = refusal or error
-        if len(found) == count:
-            break
+        else:
+            if (found := found + 1) == count:
+                return
     if refusal and not found:
         raise refusal
-    return found or [geometry_for(spec, device, fixed).config]  # which names the rule that `fixed` breaks
+    if not found:
+        yield geometry_for(spec, device, fixed).config  # which names the rule that `fixed` breaks
 
 
 def _ranked(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """The searched fields of each candidate, with the fixed ones, in order of estimated time."""
-    dram = device.roofline.bytes_per_second if device.roofline else _DRAM_BYTES_PER_SECOND
+    loads = likely_loads(spec.m, spec.batch[0]) if spec.offsets else [(spec.m, math.prod(spec.batch))]
     tables = [np.empty((0, 2 + len(_SEARCHED)))]
     for swap in [fixed["swap"]] if "swap" in fixed else (False, True):
-        seen = lower(spec, swap, 1, fixed.get("repack", False)).product.spec
-        traits = traits_of(seen)
+        traits = traits_of(lower(spec, swap, 1, fixed.get("repack", False)).product.spec, swap)
         if fixed.get("store", "direct") in traits.stores:
-            tilings = tilings_for(seen, traits, device, fixed)
-            times = estimate(seen, traits, tilings, device.card.sm_count, dram / 1e6)
-            fields = (getattr(tilings, name) for name in _SEARCHED)
-            tables.append(np.stack([times, np.full_like(times, swap), *fields], axis=1))
+            sizes = tuple(
+                Sizes(spec.n, m, spec.k, batches) if swap else Sizes(m, spec.n, spec.k, batches)
+                for m, batches in loads
+            )
+            whole_k = {"parts": 1} if spec.batch else {}
+            tables.append(_timed(sizes, traits, device, {**whole_k, **fixed, "swap": swap}))
     table = np.concatenate(tables)
     for _, swapped, *values in table[np.argsort(table[:, 0], kind="stable")]:
         yield {"swap": bool(swapped), **dict(zip(_SEARCHED, map(int, values), strict=True)), **fixed}
 
 
-def tilings_for(spec: Spec, traits: Traits, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Tilings:
-    shapes = _shapes(traits, device.card, tuple(fixed.get(name) for name in _SHAPES))
+def _timed(sizes: Sequence[Sizes], traits: Traits, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Array:
+    """A row for each tiling: its time summed over `sizes`, whether it is swapped, and the searched fields."""
+    dram = device.roofline.bytes_per_second if device.roofline else _DRAM_BYTES_PER_SECOND
+    tilings = tilings_for(sizes[0], traits, device, fixed)
+    times = np.sum([estimate(one, traits, tilings, device.card.sm_count, dram / 1e6) for one in sizes], 0)
+    fields = (getattr(tilings, name) for name in _SEARCHED)
+    return np.stack([times, np.full_like(times, fixed["swap"]), *fields], axis=1)
+
+
+def tilings_for(sizes: Sizes, traits: Traits, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Tilings:
+    swap = bool(traits.most_experts and fixed["swap"])  # which matters to nothing else
+    shapes = _shapes(traits, device.card, swap, tuple(fixed.get(name) for name in _SHAPES))
     tile_m, tile_n, cluster_m, cluster_n, split = shapes.T[:5]
     by_size = np.array([device.resident_clusters(size, 1) for size in range(1, MAX_CLUSTER + 1)])
     resident = by_size[(cluster_m * cluster_n * split).astype(int) - 1]
-    slabs = max(1, ceil_div(spec.k, traits.slab_k))
-    clusters = np.ceil(spec.m / (tile_m * cluster_m)) * np.ceil(spec.n / (tile_n * cluster_n))
+    slabs = max(1, ceil_div(sizes.k, traits.slab_k))
+    clusters = np.ceil(sizes.m / (tile_m * cluster_m)) * np.ceil(sizes.n / (tile_n * cluster_n))
 
     parts, stream_k = (np.full_like(split, fixed.get(*field)) for field in (("parts", 1), ("stream_k", 0)))
     tables = [np.column_stack([shapes, parts, resident, stream_k])]
-    if "parts" not in fixed and not spec.batch and not fixed.get("stream_k"):
+    if "parts" not in fixed and not fixed.get("stream_k"):
         # K is cut into parts only to fill a card that the tiles alone would leave half empty.
         filling = np.minimum(resident // clusters, slabs // (_PART_SLABS * split))
-        filling = np.minimum(filling, MAX_PARTIAL_BYTES // (2 * partial_bytes(spec, 1)))
+        filling = np.minimum(filling, MAX_PARTIAL_BYTES // (2 * _SUM_BYTES * sizes.m * round_up(sizes.n, 2)))
         tables.append(np.column_stack([shapes, filling, resident, stream_k])[filling > 1])
     if "stream_k" not in fixed and fixed.get("persistent", True) and fixed.get("slabs", 1) == 1:
-        pieces = _even_pieces(clusters * math.prod(spec.batch), np.maximum(resident, 1), slabs)
+        pieces = _even_pieces(clusters * sizes.batches, np.maximum(resident, 1), slabs)
         tables.append(np.column_stack([shapes, parts, resident, pieces])[pieces < slabs - PIECE_SLABS])
     table = np.concatenate(tables)
     every = Tilings(*table.T)
@@ -106,14 +125,16 @@ def _even_pieces(clusters: Array, resident: Array, slabs: int) -> Array:
 
 
 @functools.lru_cache(maxsize=256)
-def _shapes(traits: Traits, card: Card, fixed: tuple[int | None, ...]) -> Array:
+def _shapes(traits: Traits, card: Card, swap: bool, fixed: tuple[int | None, ...]) -> Array:
     """The leading fields of `Tilings` for each legal tile, cluster and split, whatever the sizes."""
     *tiles, splits = (
         every if one is None else [one] for every, one in zip(_SHAPES.values(), fixed, strict=True)
     )
     rows = []
     for tile_m, tile_n, cluster_m, cluster_n in itertools.product(*tiles):
-        draft = replace(DRAFT, tile_m=tile_m, tile_n=tile_n, cluster_m=cluster_m, cluster_n=cluster_n)
+        draft = replace(
+            DRAFT, swap=swap, tile_m=tile_m, tile_n=tile_n, cluster_m=cluster_m, cluster_n=cluster_n
+        )
         try:
             Geometry(traits, draft, card).check()
         except Unsupported:

@@ -27,6 +27,19 @@ PIECE_SLABS = 8
 _SUM_BYTES = 4
 
 
+class Sizes(NamedTuple):
+    """Of the product that the kernel sees."""
+
+    m: int
+    n: int
+    k: int
+    batches: int
+
+    @classmethod
+    def of(cls, spec: Spec) -> Sizes:
+        return cls(spec.m, spec.n, spec.k, math.prod(spec.batch))
+
+
 class Tilings(NamedTuple):
     """One element for each candidate, in the kernel's own M and N."""
 
@@ -124,15 +137,15 @@ def starts_beside(tile_m: Any, tile_n: Any, slabs: Any) -> Any:
 
 
 def estimate(
-    spec: Spec, traits: Traits, t: Tilings, sm_count: int, dram_bytes_per_us: float, rates: Rates = RATES
+    sizes: Sizes, traits: Traits, t: Tilings, sm_count: int, dram_bytes_per_us: float, rates: Rates = RATES
 ) -> Array:
     """The time of each tiling, in µs. Repacking is left out, since it is the same for all."""
-    work = _Work.of(spec, traits, t, sm_count)
+    work = _Work.of(sizes, traits, t, sm_count)
     launch = rates.launch + rates.cluster * (t.cluster_m * t.cluster_n * t.split - 1)
     launch -= rates.early * np.where(starts_beside(t.tile_m, t.tile_n, work.tile_slabs), work.waves == 1, 0)
     launch -= rates.half_empty * (2 * work.tiles <= sm_count)
-    mainloop = _mainloop(spec, traits, t, work, dram_bytes_per_us, rates)
-    time: Array = launch + mainloop + _tile_ends(spec, traits, t, work, rates) + _sums(spec, t, work, rates)
+    mainloop = _mainloop(sizes, traits, t, work, dram_bytes_per_us, rates)
+    time: Array = launch + mainloop + _tile_ends(sizes, traits, t, work, rates) + _sums(sizes, t, work, rates)
     return time
 
 
@@ -153,11 +166,14 @@ class _Work(NamedTuple):
     idle: Array
 
     @classmethod
-    def of(cls, spec: Spec, traits: Traits, t: Tilings, sm_count: int) -> _Work:
-        rows, columns = np.ceil(spec.m / (t.tile_m * t.cluster_m)), np.ceil(spec.n / (t.tile_n * t.cluster_n))
-        clusters = rows * columns * math.prod(spec.batch) * t.parts
+    def of(cls, sizes: Sizes, traits: Traits, t: Tilings, sm_count: int) -> _Work:
+        rows, columns = (
+            np.ceil(sizes.m / (t.tile_m * t.cluster_m)),
+            np.ceil(sizes.n / (t.tile_n * t.cluster_n)),
+        )
+        clusters = rows * columns * sizes.batches * t.parts
         tiles, waves = clusters * t.cluster_m * t.cluster_n * t.split, np.ceil(clusters / t.resident)
-        tile_slabs = np.ceil(spec.k / (traits.slab_k * t.split * t.parts))
+        tile_slabs = np.ceil(sizes.k / (traits.slab_k * t.split * t.parts))
         last_wave, pieces = _last_wave(clusters % t.resident, tile_slabs, t)
         slabs = (waves - 1) * tile_slabs + last_wave
         idle = 1 - tiles * tile_slabs / np.maximum(slabs, 1) / sm_count
@@ -177,7 +193,7 @@ def _last_wave(tiles: Array, tile_slabs: Array, t: Tilings) -> tuple[Array, Arra
     ), owners + (tail > 0)
 
 
-def _mainloop(spec: Spec, traits: Traits, t: Tilings, work: _Work, dram_peak: float, rates: Rates) -> Array:
+def _mainloop(sizes: Sizes, traits: Traits, t: Tilings, work: _Work, dram_peak: float, rates: Rates) -> Array:
     slabs, strips = work.slabs, t.tile_m / MMA_ROWS
 
     # A wgmma takes N / 2 cycles, unless reading its operands from shared memory takes longer.
@@ -190,8 +206,8 @@ def _mainloop(spec: Spec, traits: Traits, t: Tilings, work: _Work, dram_peak: fl
     if not traits.promoted:
         tensor *= 1 + rates.rows_192 * (t.tile_m == 192) + rates.rows_256 * (t.tile_m == 256)
 
-    a_bytes, a_fills = _panel(spec.m, t.tile_m, t.a_lines, t.cluster_n, traits.a_k_major)
-    b_bytes, b_fills = _panel(spec.n, t.tile_n, t.b_lines, t.cluster_m, traits.b_k_major)
+    a_bytes, a_fills = _panel(sizes.m, t.tile_m, t.a_lines, t.cluster_n, traits.a_k_major)
+    b_bytes, b_fills = _panel(sizes.n, t.tile_n, t.b_lines, t.cluster_m, traits.b_k_major)
     edge_tile = (a_fills + b_fills) * work.tile_slabs * rates.fill + tensor * (1 - 1 / work.waves)
     feed = slabs * (a_bytes + b_bytes) / rates.sm_feed
     shared = slabs * (strips * (MMA_ROWS + t.tile_n) * SWIZZLE_BYTES + a_bytes + b_bytes) / rates.shared
@@ -200,39 +216,41 @@ def _mainloop(spec: Spec, traits: Traits, t: Tilings, work: _Work, dram_peak: fl
     turns = slabs * rates.turn / np.where((t.a_lines + t.b_lines) * SWIZZLE_BYTES <= THIN_SLAB_BYTES, 2, 1)
 
     # L2 merges some of the requests of clusters that take the same lines.
-    a_merged, b_merged = (rates.merged_larger, rates.merged_smaller)[:: 1 if spec.m > spec.n else -1]
+    a_merged, b_merged = (rates.merged_larger, rates.merged_smaller)[:: 1 if sizes.m > sizes.n else -1]
     a_loaded = a_bytes / t.cluster_n * (a_merged + (1 - a_merged) / work.columns)
     b_loaded = b_bytes / t.cluster_m * (b_merged + (1 - b_merged) / work.rows)
     l2 = work.tiles * work.tile_slabs * (a_loaded + b_loaded) / rates.l2
 
-    moved = (spec.m + spec.n) * spec.k * spec.a.dtype.itemsize + spec.m * spec.n * spec.d.dtype.itemsize
-    stream = math.prod(spec.batch) * moved / (rates.dram * dram_peak)
+    moved = (
+        sizes.m + sizes.n
+    ) * sizes.k * traits.a_type.itemsize + sizes.m * sizes.n * traits.output.itemsize
+    stream = sizes.batches * moved / (rates.dram * dram_peak)
     dram = stream * (1 + rates.idle * work.idle) + rates.contention * l2
 
     resources = np.stack([tensor, edge_tile, feed, shared, ring, turns, l2, dram])
     time: Array = np.linalg.norm(resources, rates.sharpness, axis=0)
-    time += rates.l2_power * l2 + rates.crowded * _crowding(spec, t, work) * l2 * (l2 / time)
+    time += rates.l2_power * l2 + rates.crowded * _crowding(sizes, t, work) * l2 * (l2 / time)
     return time
 
 
-def _crowding(spec: Spec, t: Tilings, work: _Work) -> Array:
+def _crowding(sizes: Sizes, t: Tilings, work: _Work) -> Array:
     """Up to 1, where many neighbouring clusters all multicast the same lines."""
-    runs_down = spec.n < spec.m and spec.n <= BAND_LINES
+    runs_down = sizes.n < sizes.m and sizes.n <= BAND_LINES
     sharers, neighbours = (t.cluster_n, work.columns) if runs_down else (t.cluster_m, work.rows)
     crowding: Array = (sharers > 1) * (1 - 1 / neighbours) ** 2
     return crowding
 
 
-def _tile_ends(spec: Spec, traits: Traits, t: Tilings, work: _Work, rates: Rates) -> Array:
+def _tile_ends(sizes: Sizes, traits: Traits, t: Tilings, work: _Work, rates: Rates) -> Array:
     """The last tile's output is written in the open, and so is whatever an earlier one cannot hold."""
     is_transposed = traits.d_order == "c"
     is_direct = (t.split > 1) | (traits.stores == ("direct",)) | (is_transposed & (t.parts > 1))
-    elements = np.minimum(t.tile_m, spec.m) * np.minimum(t.tile_n, spec.n) / t.split
-    store = elements * np.where(t.parts > 1, _SUM_BYTES, spec.d.dtype.itemsize)
+    elements = np.minimum(t.tile_m, sizes.m) * np.minimum(t.tile_n, sizes.n) / t.split
+    store = elements * np.where(t.parts > 1, _SUM_BYTES, traits.output.itemsize)
     store *= (1 + rates.transposing * is_transposed) / np.where(
         is_direct, rates.direct_store, rates.staged_store
     )
-    is_ragged = (t.tile_n * spec.d.dtype.itemsize % SWIZZLE_BYTES != 0) & (not is_transposed)
+    is_ragged = (t.tile_n * traits.output.itemsize % SWIZZLE_BYTES != 0) & (not is_transposed)
     store *= 1 + rates.ragged * is_ragged
     time: Array = work.waves * (rates.tile + rates.ragged_tile * is_ragged) + store * (
         1 + (work.waves - 1) * np.where(is_direct, 1, t.unheld)
@@ -240,12 +258,12 @@ def _tile_ends(spec: Spec, traits: Traits, t: Tilings, work: _Work, rates: Rates
     return time
 
 
-def _sums(spec: Spec, t: Tilings, work: _Work, rates: Rates) -> Array:
+def _sums(sizes: Sizes, t: Tilings, work: _Work, rates: Rates) -> Array:
     """Adding up ranges of K: in a cluster, where each wave starts anew, in a second launch, or in pieces."""
     tile_bytes = t.tile_m * t.tile_n * _SUM_BYTES
     exchange = tile_bytes * (1 - 1 / t.split) / rates.exchange
     in_cluster = work.waves * (rates.split + exchange) + (work.waves - 1) * rates.launch
-    finish = rates.finish + t.parts * spec.m * spec.n * _SUM_BYTES / rates.partials
+    finish = rates.finish + t.parts * sizes.m * sizes.n * _SUM_BYTES / rates.partials
     pieces = rates.pieces + work.pieces * tile_bytes / rates.piece_bytes
     time: Array = (t.split > 1) * in_cluster + (t.parts > 1) * finish + (work.pieces > 1) * pieces
     return time

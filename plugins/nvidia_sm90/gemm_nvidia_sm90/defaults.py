@@ -52,11 +52,27 @@ _STREAMING_LINES = 128
 _PREFETCH_BYTES = 4 << 20
 
 
+def with_required(spec: Spec, fields: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Add the fields that the spec leaves no choice in.
+
+    The tensor cores add an element's products in the order of K, whatever the tile. So a row's bits can only
+    depend on M through the way in which K is cut up.
+    """
+    if not (spec.batch_invariant or spec.offsets):
+        return fields
+    required = {"split": 1, "parts": 1, "stream_k": 0} | ({"persistent": True} if spec.offsets else {})
+    for name, value in required.items():
+        if fields.get(name, value) != value:
+            what = "a grouped product" if spec.offsets else "batch_invariant"
+            raise Unsupported(f"sm90 cannot use this config: {what} needs {name}={str(value).lower()}")
+    return {**fields, **required}
+
+
 def geometry_for(spec: Spec, device: NvidiaDevice, fields: Mapping[str, Any]) -> Geometry:
     """Fill in the fields that are not given, and check the whole."""
-    draft = replace(DRAFT, **fields)
+    draft = replace(DRAFT, **(fields := with_required(spec, fields)))
     seen = lower(spec, draft.swap, draft.parts, draft.repack).product.spec
-    check_shape(draft, traits := traits_of(seen))
+    check_shape(draft, traits := traits_of(seen, draft.swap))
     geometry = Geometry(traits, draft, device.card)
     for rule in _RULES:
         chosen = {name: value for name, value in rule(geometry, seen, device).items() if name not in fields}
@@ -135,6 +151,8 @@ def _overlap(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, 
 
 def _prefetch(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any]:
     """Where DRAM is the limit, it is kept busy while one kernel ends and the next one starts."""
+    if spec.offsets:  # there is no knowing what to fetch, until the kernel ahead has written the offsets
+        return {}
     if min(spec.m, spec.n) > _STREAMING_LINES:
         return {"prefetch": 2}
     config = geometry.config
@@ -155,6 +173,7 @@ def _locality(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str,
     """Tiles that share the larger operand's lines run at the same time, if they are few enough."""
     config, (_, columns) = geometry.config, geometry.grid(spec)
     down = spec.m > spec.n and columns * config.tile_n * config.cluster_n <= BAND_LINES
+    down = config.swap if spec.offsets else down  # an expert's bands always run along the features
     lines = config.tile_n * config.cluster_n if down else config.tile_m * config.cluster_m
     return {"down": down, "band": max(1, BAND_LINES // lines)}
 

@@ -5,11 +5,13 @@ The kernel takes these sizes as macros, so they are worked out here and nowhere 
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from gemm import DType, Spec, Unsupported
 from gemm.contract import Order
 from gemm_nvidia_common import Card, ceil_div, round_up
+from gemm_nvidia_common.epilogue import terms
 from gemm_nvidia_common.panels import SWIZZLE_BYTES as SWIZZLE_BYTES
 from gemm_nvidia_common.panels import Panel
 from gemm_nvidia_common.slices import SLICE_BYTES, output_order, store_paths
@@ -21,6 +23,7 @@ MMA_ROWS = 64
 SLICE_REGISTERS = SLICE_BYTES // WARPGROUP_THREADS // 4
 MAX_STAGES = 32
 MAX_CLUSTER = 8
+MAX_EXPERTS = 1024
 #: Slabs up to this size go two to a stage.
 THIN_SLAB_BYTES = 16 << 10
 
@@ -50,31 +53,40 @@ class Traits:
     stores: tuple[Store, ...]
     #: Registers that a consumer needs beside its sums, for addresses and for the epilogue.
     working_registers: int
+    #: For A and for B, the lines and the slabs of a block that has one scale, if there are such.
+    blocks: tuple[tuple[int, int] | None, ...] = (None, None)
+    #: The room in the table of a grouped product's experts.
+    most_experts: int = 0
 
     @property
     def slab_k(self) -> int:
         return SWIZZLE_BYTES // self.a_type.itemsize
 
 
-def traits_of(spec: Spec) -> Traits:
-    """For a spec whose A and B are ready for TMA."""
+def traits_of(spec: Spec, swapped: bool = False) -> Traits:
+    """For a spec whose A and B are ready for TMA. `swapped` says that it is the transpose of the caller's."""
+    blocks = (spec.block_a, spec.block_b and spec.block_b[::-1])
+    # An expert's tokens start anywhere, so a staged store needs each token to be a line of D.
+    is_stageable = not spec.offsets or output_order(spec.d) == ("c" if swapped else "r")
     return Traits(
         spec.a.dtype,
         spec.b.dtype,
         spec.d.dtype,
         a_k_major=spec.a.layout.is_direct("r", spec.a.dtype.itemsize),
         b_k_major=spec.b.layout.is_direct("c", spec.b.dtype.itemsize),
-        promoted=spec.a.dtype.is_fp8 and spec.precision != "fast",
+        promoted=spec.a.dtype.is_fp8 and (spec.precision != "fast" or any(blocks)),
         d_order=output_order(spec.d),
-        stores=store_paths(spec.d),
+        stores=store_paths(spec.d) if is_stageable else ("direct",),
         working_registers=_working_registers(spec),
+        blocks=tuple(block and (block[0], block[1] // SWIZZLE_BYTES) for block in blocks),
+        most_experts=max(WARP_THREADS, 1 << (spec.batch[0] - 1).bit_length()) if spec.offsets else 0,
     )
 
 
 def _working_registers(spec: Spec) -> int:
     """Enough that ptxas does not spill. A term costs most when each column has its own value."""
-    terms = [term for term in (spec.bias, spec.scale_a, spec.scale_b) if term]
-    for_terms = sum(12 if term.layout.strides[-1] else 2 for term in terms)
+    vectors = [term for slot, term in terms(spec).items() if term and slot != "c"]
+    for_terms = sum(12 if term.layout.strides[-1] else 2 for term in vectors)
     converts = spec.a.dtype is DType.int8 and spec.d.dtype is not DType.int32
     return _PLAIN_REGISTERS + for_terms + 32 * bool(spec.c) + 8 * (bool(spec.activation) + converts)
 
@@ -103,15 +115,34 @@ class Geometry:
 
     @property
     def a(self) -> Panel:
+        config, traits = self.config, self.traits
         return Panel(
-            self.config.tile_m, self.traits.a_k_major, self.config.cluster_n, self.traits.a_type.itemsize
+            config.tile_m, traits.a_k_major, config.cluster_n, traits.a_type.itemsize, self._on_grid[0]
         )
 
     @property
     def b(self) -> Panel:
+        config, traits = self.config, self.traits
         return Panel(
-            self.config.tile_n, self.traits.b_k_major, self.config.cluster_m, self.traits.b_type.itemsize
+            config.tile_n, traits.b_k_major, config.cluster_m, traits.b_type.itemsize, self._on_grid[1]
         )
+
+    @property
+    def _on_grid(self) -> tuple[bool, bool]:
+        """Whether tiles start on multiples of their height, and of their width. Those of tokens do not."""
+        return (self.config.swap, not self.config.swap) if self.traits.most_experts else (True, True)
+
+    @property
+    def scale_runs(self) -> list[int]:
+        """For A and for B, how many lines of a tile surely share a block's scale, or 0 if it has none."""
+        sides = zip((self.config.tile_m, self.config.tile_n), self.traits.blocks, self._on_grid, strict=True)
+        runs = [math.gcd(tile, block[0] if on_grid else 1) if block else 0 for tile, block, on_grid in sides]
+        return [run if run % 8 == 0 else 1 for run in runs]
+
+    @property
+    def _scales_per_slab(self) -> list[int]:
+        tile = (self.config.tile_m, self.config.tile_n)
+        return [run and lines // run for lines, run in zip(tile, self.scale_runs, strict=True)]
 
     @property
     def slice_columns(self) -> int:
@@ -137,18 +168,26 @@ class Geometry:
     @property
     def _needed_registers(self) -> int:
         held = self.config.held * SLICE_REGISTERS
-        is_vector = self.config.store == "vector"
+        is_vector = self.config.store == "vector" or bool(self.traits.most_experts)
         for_store = max(_STORE_REGISTERS[self.traits.stores[0]], _STORE_REGISTERS["vector"] * is_vector)
         addressing = 8 * (bool(held) + self.strips - 1) + self.strips * for_store
         if self.config.stream_k:
             is_fused = self.traits.working_registers > _PLAIN_REGISTERS
             addressing += 4 * is_fused + 16 * (self.strips - 1)
+        if any(self.traits.blocks):
+            addressing += 4 + (
+                self.config.tile_n // 4 if self.scale_runs[1] == 1 else 2 * self._scales_per_slab[1]
+            )
         return self.sum_registers + held + self.traits.working_registers + addressing
+
+    @property
+    def _loading_warps(self) -> int:
+        return 1 + any(self.traits.blocks)
 
     @property
     def _even_registers(self) -> int:
         """What each thread gets at launch. Even a lone producer warp takes a full share."""
-        warps = ceil_div((4 * self.consumers + 1) * self.config.blocks_per_sm, 4)
+        warps = ceil_div((4 * self.consumers + self._loading_warps) * self.config.blocks_per_sm, 4)
         return min(255, _QUARTER_REGISTERS // warps // 8 * 8)
 
     @property
@@ -175,9 +214,10 @@ class Geometry:
 
     @property
     def threads(self) -> int:
-        return self.consumers * WARPGROUP_THREADS + (WARPGROUP_THREADS if self._can_trade else WARP_THREADS)
+        loaders = WARPGROUP_THREADS if self._can_trade else self._loading_warps * WARP_THREADS
+        return self.consumers * WARPGROUP_THREADS + loaders
 
-    # Shared memory: the ring, the staging buffers, and the barriers.
+    # Shared memory: the ring, the staging buffers, the ring's scales, the barriers, and the experts' table.
 
     @property
     def stage_bytes(self) -> int:
@@ -193,12 +233,28 @@ class Geometry:
         return quads * (self.consumers * WARPGROUP_THREADS + 4) * 16 if self.config.split > 1 else 0
 
     @property
+    def scales_offset(self) -> int:
+        return self.config.stages * self.stage_bytes + self.staging_bytes
+
+    @property
+    def _stage_scale_bytes(self) -> int:
+        return self.config.slabs * sum(4 * round_up(count, 2) for count in self._scales_per_slab)
+
+    @property
     def barriers_offset(self) -> int:
-        return max(self.config.stages * self.stage_bytes + self.staging_bytes, self._inbox_bytes)
+        return max(self.scales_offset + self.config.stages * self._stage_scale_bytes, self._inbox_bytes)
+
+    @property
+    def table_offset(self) -> int:
+        return self.barriers_offset + _BARRIER_BYTES
+
+    @property
+    def _table_bytes(self) -> int:
+        return self.traits.most_experts and 8 * (self.traits.most_experts + 1)
 
     @property
     def shared_bytes(self) -> int:
-        return self.barriers_offset + _BARRIER_BYTES
+        return self.table_offset + self._table_bytes
 
     @property
     def requested_shared_bytes(self) -> int:
@@ -207,12 +263,13 @@ class Geometry:
 
     @property
     def shared_budget(self) -> int:
-        """Bytes for everything but the barriers."""
-        return self.card.shared_budget(self.config.blocks_per_sm) - _BARRIER_BYTES
+        """Bytes for everything ahead of the barriers."""
+        return self.card.shared_budget(self.config.blocks_per_sm) - _BARRIER_BYTES - self._table_bytes
 
     @property
     def most_stages(self) -> int:
-        return min(MAX_STAGES, (self.shared_budget - self.staging_bytes) // self.stage_bytes)
+        each = self.stage_bytes + self._stage_scale_bytes
+        return min(MAX_STAGES, (self.shared_budget - self.staging_bytes) // each)
 
     def check(self) -> None:
         """The one legality check. It raises `Unsupported` with the rule that is broken."""

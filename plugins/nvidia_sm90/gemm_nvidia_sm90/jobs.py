@@ -11,6 +11,7 @@ import numpy as np
 from gemm import Spec
 from gemm_nvidia_common import Address, NvidiaDevice, Struct, ceil_div, round_up
 from gemm_nvidia_common.schedule import divisor
+from gemm_nvidia_sm90.experts import most_jobs
 from gemm_nvidia_sm90.geometry import Geometry
 
 #: One consumer adds up all the pieces of its rows, so more would not pay.
@@ -37,6 +38,8 @@ class Jobs:
     def of(cls, spec: Spec, geometry: Geometry, device: NvidiaDevice) -> Jobs:
         """For the product that the kernel sees."""
         config, tiles = geometry.config, math.prod((*geometry.grid(spec), *spec.batch))
+        if spec.offsets:
+            tiles = most_jobs(spec, geometry)
         resident = device.resident_clusters(geometry.cluster_blocks, 1) if config.persistent else tiles
         uncut = cls(geometry, min(tiles, resident), tiles)
         steps, cut = ceil_div(spec.k, geometry.step_k), tiles % max(resident, 1)

@@ -22,7 +22,9 @@ from gemm_nvidia_common import (
     schedule_argument,
     wait_parameters,
 )
+from gemm_nvidia_common.epilogue import strided_argument
 from gemm_nvidia_common.slices import slice_maps
+from gemm_nvidia_sm90.experts import experts_argument
 from gemm_nvidia_sm90.geometry import Geometry
 from gemm_nvidia_sm90.jobs import Jobs
 from gemm_nvidia_sm90.wgmma import wgmma_parameters
@@ -55,7 +57,13 @@ def kernel_name(geometry: Geometry) -> str:
         f"c{config.cluster_m}x{config.cluster_n}" + (f"x{config.split}" if config.split > 1 else ""),
         config.store,
     ]
-    return "_".join(parts + ["streamk"] * (config.stream_k > 0) + ["swap"] * config.swap)
+    marks = {
+        "blocks": any(traits.blocks),
+        "grouped": traits.most_experts,
+        "streamk": config.stream_k,
+        "swap": config.swap,
+    }
+    return "_".join(parts + [mark for mark, applies in marks.items() if applies])
 
 
 def _main_launch(lowered: Lowered, geometry: Geometry, jobs: Jobs) -> Launch:
@@ -68,10 +76,13 @@ def _main_launch(lowered: Lowered, geometry: Geometry, jobs: Jobs) -> Launch:
         *_inputs(product, geometry, jobs),
         slice_maps(product, config.tile_n, config.store),
         epilogue_arguments(product),
-        schedule_argument(*geometry.grid(spec), spec.batch, config.band, config.down),
+        schedule_argument(*geometry.grid(spec), () if spec.offsets else spec.batch, config.band, config.down),
         jobs.argument(Address("scratch", lowered.scratch_bytes)),
         *map(np.int32, (config.parts, steps, longer_ranges, min(config.prefetch, steps), config.lead)),
         np.int32(max(1, steps // writes)),
+        np.int32(ceil_div(spec.k, geometry.traits.slab_k)),
+        *_block_scales(product),
+        experts_argument(spec, geometry),
     )
     return Launch(
         Program.of(KERNELS / "gemm.cu", kernel_name(geometry), TARGET, _parameters(spec, geometry)),
@@ -86,6 +97,7 @@ def _main_launch(lowered: Lowered, geometry: Geometry, jobs: Jobs) -> Launch:
 def _parameters(spec: Spec, geometry: Geometry) -> dict[str, object]:
     """The macros of `shape.cuh`. No size of the problem is among them."""
     config, traits = geometry.config, geometry.traits
+    tokens_along_n = bool(spec.offsets) and config.swap
     values = {
         "TILE_M": config.tile_m,
         "TILE_N": config.tile_n,
@@ -109,6 +121,10 @@ def _parameters(spec: Spec, geometry: Geometry) -> dict[str, object]:
         "COLUMN_MAJOR_OUTPUT": traits.d_order == "c",
         "HELD_SLICES": config.held,
         "STAGING_BUFFERS": config.buffers,
+        "MOST_EXPERTS": traits.most_experts,
+        "TOKENS_ALONG_N": tokens_along_n,
+        "SCALES_OFFSET": geometry.scales_offset,
+        "TABLE_OFFSET": geometry.table_offset,
         "BARRIERS_OFFSET": geometry.barriers_offset,
         "SHARED_BYTES": geometry.shared_bytes,
         "THREADS": geometry.threads,
@@ -116,8 +132,21 @@ def _parameters(spec: Spec, geometry: Geometry) -> dict[str, object]:
         "PRODUCER_REGISTERS": geometry.traded_registers[0],
         "CONSUMER_REGISTERS": geometry.traded_registers[1],
     }
+    for name, run, block in zip("AB", geometry.scale_runs, traits.blocks, strict=True):
+        values[f"{name}_SCALES"] = ", ".join(map(str, (run, *(block or (1, 1)))))
     macros: dict[str, object] = {f"GEMM_{name}": value for name, value in values.items()}
-    return macros | wait_parameters() | epilogue_parameters(spec) | wgmma_parameters(traits, config.tile_n)
+    epilogue = epilogue_parameters(spec, in_pairs=not tokens_along_n, swapped=config.swap)
+    return macros | wait_parameters() | epilogue | wgmma_parameters(traits, config.tile_n)
+
+
+def _block_scales(product: Product) -> list[Struct]:
+    """A's and B's, each with K along its rows."""
+    spec = product.spec
+    scales = {
+        "scale_a": spec.scale_a if spec.block_a else None,
+        "scale_b": spec.scale_b.transposed() if spec.scale_b and spec.block_b else None,
+    }
+    return [strided_argument(scale, product.addresses.get(slot)) for slot, scale in scales.items()]
 
 
 def _inputs(product: Product, geometry: Geometry, jobs: Jobs) -> tuple[Struct, Struct]:

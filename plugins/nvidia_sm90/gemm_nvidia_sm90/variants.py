@@ -45,6 +45,10 @@ def _variants(names: str, dtype: DType = DType.bf16, *, recipe: Any = None, **fi
     ]
 
 
+def _using(*features: str) -> dict[str, Any]:
+    return {"features": frozenset(features)}
+
+
 _SPLIT: dict[str, Any] = {"persistent": False, "store": "direct"}
 
 VARIANTS = (
@@ -89,6 +93,27 @@ VARIANTS = (
     *_variants(
         "mma-tf32 store-vector-32-bit", DType.fp32, recipe={"precision": "tf32"}, tile_n=72, store="vector"
     ),
+    *_variants("block-scales", DType.e4m3, recipe=_using("block_scale"), tile_n=96, cluster_m=2),
+    *_variants(
+        "block-scales-by-column",
+        DType.e4m3,
+        recipe=_using("block_scale"),
+        swap=True,
+        tile_m=64,
+        tile_n=24,
+        slabs=2,
+        split=2,
+        **_SPLIT,
+    ),
+    *_variants("grouped", recipe=_using("grouped"), tile_n=96, cluster_n=2),
+    *_variants(
+        "grouped-along-n grouped-block-scales",
+        DType.e4m3,
+        recipe=_using("grouped", "block_scale"),
+        swap=True,
+        tile_n=40,
+        cluster_n=2,
+    ),
 )
 
 
@@ -116,6 +141,11 @@ def variants_of(spec: Spec, lowered: Lowered, geometry: Geometry) -> frozenset[s
         "split-with-multicast": config.split > 1 and multicast,
         "split-in-parts": config.parts > 1,
         "evict-first": config.streamed != "none",
+        "block-scales": any(traits.blocks),
+        "block-scales-by-column": geometry.scale_runs[1] == 1,
+        "grouped": bool(spec.offsets),
+        "grouped-along-n": bool(spec.offsets) and config.swap,
+        "grouped-block-scales": bool(spec.offsets) and any(traits.blocks),
         "stream-k": config.stream_k > 0,
         f"store-{config.store}": True,
         "store-vector-transposed" if config.store == "vector" else "store-transposed": transposed,

@@ -28,10 +28,9 @@ class Reference(Backend):
             DType.int8: (DType.int32, *_FLOATS),
             DType.fp64: (DType.fp64, *_FLOATS),
         },
-        # "tf32" and "fast" permit less precision, and do not demand it. BLAS picks its kernel by the
-        # shape, so a row's bits may depend on M, and "batch_invariant" is left out.
+        # "tf32" and "fast" permit less precision, and do not demand it.
         features=frozenset(
-            {"c", "bias", "scale", "block_scale", "mixed_fp8", "tf32", "fast"}
+            {"c", "bias", "scale", "block_scale", "mixed_fp8", "tf32", "fast", "batch_invariant", "grouped"}
             | {"relu", "gelu", "gelu_tanh", "silu"}
         ),
         batch_axes=8,

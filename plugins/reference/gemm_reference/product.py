@@ -10,27 +10,54 @@ from numpy.typing import NDArray
 
 from gemm import DType, Operand, OutOfMemory, Spec
 from gemm.contract import Operands
-from gemm.verification import activate, round_to, widen
+from gemm.verification import activate, round_to, row_ranges, widen
 
 Array = NDArray[Any]
+Block = tuple[int, int]
+
+#: Sums that stay in the cache while K goes by.
+_SUMS_AT_ONCE = 1 << 16
 
 
 def run(spec: Spec, operands: Operands, stream: int) -> None:
-    try:
-        with np.errstate(all="ignore"):  # overflow and NaN are results, as they are on a GPU
-            _multiply(spec, operands)
-    except MemoryError as error:
-        raise OutOfMemory(f"the host cannot hold this product's working copies: {error}") from None
-
-
-def _multiply(spec: Spec, operands: Operands) -> None:
     inputs = {slot: _view(op, getattr(operands, slot)) for slot, op in spec.operands.items() if slot != "d"}
     if operands.beta == 0:
         inputs.pop("c", None)
     d = spec.d.view(operands.d)
+    try:
+        with np.errstate(all="ignore"):  # overflow and NaN are results, as they are on a GPU
+            if spec.offsets:
+                _multiply_groups(spec, operands, inputs, d)
+            else:
+                _multiply(spec, operands, inputs, d, (spec.block_a, spec.block_b))
+    except MemoryError as error:
+        raise OutOfMemory(f"the host cannot hold this product's working copies: {error}") from None
+
+
+def _multiply_groups(spec: Spec, operands: Operands, inputs: dict[str, Array], d: Array) -> None:
+    *groups, unused = row_ranges(inputs.pop("offsets"), spec.m)
+    if spec.block_a:  # a group may start within a block
+        inputs["scale_a"] = inputs["scale_a"].repeat(spec.block_a[0], -2)
+    blocks = (spec.block_a and (1, spec.block_a[1]), spec.block_b)
+    for group, rows in enumerate(groups):
+        own = {
+            slot: x[0, rows] if slot in ("a", "scale_a") else x[group % len(x)] for slot, x in inputs.items()
+        }
+        if rows.stop > rows.start:
+            _multiply(spec, operands, own, d[0, rows], blocks)
+    d[0, unused] = 0
+
+
+def _multiply(
+    spec: Spec,
+    operands: Operands,
+    inputs: dict[str, Array],
+    d: Array,
+    blocks: tuple[Block | None, Block | None],
+) -> None:
     working: Any = np.float64 if spec.a.dtype is DType.fp64 else np.float32
 
-    if spec.a.dtype is DType.int8 and not (spec.block_a or spec.block_b):
+    if spec.a.dtype is DType.int8 and not any(blocks):
         # fp64 holds every sum of int8 products exactly, and BLAS is far faster than NumPy's integer loop.
         z = round_to(widen(inputs["a"]) @ widen(inputs["b"]), DType.int32)
         if spec.d.dtype is DType.int32:
@@ -38,10 +65,10 @@ def _multiply(spec: Spec, operands: Operands) -> None:
             return
         z = z.astype(working) * inputs.get("scale_a", 1) * inputs.get("scale_b", 1)
     else:
-        a = _scaled(widen(inputs["a"], working), inputs.get("scale_a"), spec.block_a)
-        b = _scaled(widen(inputs["b"], working), inputs.get("scale_b"), spec.block_b)
+        a = _scaled(widen(inputs["a"], working), inputs.get("scale_a"), blocks[0])
+        b = _scaled(widen(inputs["b"], working), inputs.get("scale_b"), blocks[1])
         in_place = d.dtype == working and spec.d.layout.order == "r" and "c" not in inputs
-        z = np.matmul(a, b, out=d if in_place else None)
+        z = _in_order_of_k(a, b) if spec.batch_invariant else np.matmul(a, b, out=d if in_place else None)
 
     if operands.alpha != 1:
         z *= working(operands.alpha)
@@ -54,12 +81,24 @@ def _multiply(spec: Spec, operands: Operands) -> None:
         d[...] = round_to(z, spec.d.dtype)
 
 
+def _in_order_of_k(a: Array, b: Array) -> Array:
+    """a @ b, one term at a time. BLAS picks its order by the shape, so a row's bits would depend on M."""
+    b = np.ascontiguousarray(b)
+    z = np.zeros((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype)
+    height = max(1, _SUMS_AT_ONCE * z.shape[-2] // z.size)
+    for top in range(0, z.shape[-2], height):
+        sums, rows = z[..., top : top + height, :], a[..., top : top + height, :]
+        for k in range(a.shape[-1]):
+            sums += rows[..., k, None] * b[..., None, k, :]
+    return z
+
+
 def _view(operand: Operand, address: int) -> Array:
     """A batch that shares one matrix keeps one, so that it is converted once. NumPy broadcasts it again."""
     return replace(operand, layout=operand.layout.unbroadcast()).view(address)
 
 
-def _scaled(matrix: Array, scale: Array | None, block: tuple[int, int] | None) -> Array:
+def _scaled(matrix: Array, scale: Array | None, block: Block | None) -> Array:
     if scale is not None and block:
         rows, columns = (np.arange(size) // side for size, side in zip(matrix.shape[-2:], block, strict=True))
         scale = scale.take(rows, -2).take(columns, -1)

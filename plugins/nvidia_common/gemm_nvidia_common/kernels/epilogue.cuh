@@ -24,6 +24,11 @@ struct EpilogueArguments {
   Real alpha, beta;
 };
 
+// The rows and columns at which D ends.
+struct Extent {
+  int m, n;
+};
+
 // How an operand's elements lie along a row of D. Knowing this spares most of the loads.
 enum class AlongRow {
   constant,  // the same in every column
@@ -132,17 +137,21 @@ class Epilogue {
   static constexpr bool is_plain = is_same<GEMM_SUM, fp32> && !has_terms;
 
   INLINE Epilogue(const EpilogueArguments& arguments, const int (&batch)[2], int row, int column)
+      : Epilogue(arguments, batch, row, column, {arguments.m, arguments.n}) {}
+
+  INLINE Epilogue(const EpilogueArguments& arguments, const int (&batch)[2], int row, int column, Extent extent)
       : arguments(arguments),
         d(arguments.d.matrix<Element>(batch) + row * arguments.d.row_stride + column * arguments.d.column_stride),
         c(arguments.c, batch, row, column),
         bias(arguments.bias, batch, row, column),
         scale_a(arguments.scale_a, batch, row, column),
         scale_b(arguments.scale_b, batch, row, column),
-        rows_left(arguments.m - row),
-        columns_left(arguments.n - column) {
+        rows_left(extent.m - row),
+        columns_left(extent.n - column) {
     asm volatile("" ::: "memory");  // loads are not shared between epilogues, which would hold their registers
   }
 
+  // The order of the roundings is spelled out, so that an element has the same bits from every kernel.
   template <bool with_alpha = true, class Sum>
   INLINE Packed<Output> apply(Sum first, Sum second, int down, int right) const {
     if constexpr (is_same<Output, int32>) {
@@ -150,14 +159,19 @@ class Epilogue {
     } else {
       const Real alpha = arguments.alpha, beta = arguments.beta;
       Real2 value = {widen(first), widen(second)};
-      if constexpr (ScaleA::present) value = times(value, scale_a.load(down, right, rows_left, columns_left));
-      if constexpr (ScaleB::present) value = times(value, scale_b.load(down, right, rows_left, columns_left));
-      if constexpr (with_alpha) value = times(value, {alpha, alpha});
+      if constexpr (ScaleB::present && GEMM_SCALE_B_FIRST) value = times(value, load(scale_b, down, right));
+      if constexpr (ScaleA::present) value = times(value, load(scale_a, down, right));
+      if constexpr (ScaleB::present && !GEMM_SCALE_B_FIRST) value = times(value, load(scale_b, down, right));
       if constexpr (C::present) {
         // At beta = 0, C is given no rows and so is never read: it may hold NaN.
-        value = plus(value, times({beta, beta}, c.load(down, right, beta == 0.0f ? 0 : rows_left, columns_left)));
+        const Real2 addend = c.load(down, right, beta == 0.0f ? 0 : rows_left, columns_left);
+        value = fused(addend, beta, times(value, {alpha, alpha}));
+        if constexpr (Bias::present) value = plus(value, load(bias, down, right));
+      } else if constexpr (Bias::present) {
+        value = fused(value, alpha, load(bias, down, right));
+      } else if constexpr (with_alpha) {
+        value = times(value, {alpha, alpha});
       }
-      if constexpr (Bias::present) value = plus(value, bias.load(down, right, rows_left, columns_left));
       return narrow<Output>(activate<activation>(value.x), activate<activation>(value.y));
     }
   }
@@ -194,6 +208,12 @@ class Epilogue {
   ScaleB scale_b;
   int rows_left, columns_left;
 
+  template <class Operand> INLINE Real2 load(const Operand& term, int down, int right) const {
+    return term.load(down, right, rows_left, columns_left);
+  }
+
+  INLINE static float2 fused(float2 a, float b, float2 c) { return {fmaf(a.x, b, c.x), fmaf(a.y, b, c.y)}; }
+  INLINE static double2 fused(double2 a, double b, double2 c) { return {fma(a.x, b, c.x), fma(a.y, b, c.y)}; }
   INLINE static Real2 times(Real2 a, Real2 b) { return {a.x * b.x, a.y * b.y}; }
   INLINE static Real2 plus(Real2 a, Real2 b) { return {a.x + b.x, a.y + b.y}; }
 };

@@ -85,21 +85,21 @@ template <int group_count> struct Slice {
     ptx::store_box(group_count < slice_groups ? maps.narrow : maps.whole, origin, staging);
   }
 
-  // For a D whose lines TMA cannot address. Eight threads of a warpgroup take a line: aligned vectors for its
+  // For lines that TMA cannot address or clip. Eight threads of a warpgroup take a line: aligned vectors for its
   // middle, and single elements for the bytes before the first of them and after the last.
-  INLINE static void copy_out(const EpilogueArguments& arguments, SharedAddress staging, BoxOrigin origin, int thread) {
+  INLINE static void copy_out(const Strided& d, Extent extent, SharedAddress staging, BoxOrigin origin, int thread) {
     using Element = Bits<output_bytes>;
     constexpr int line_threads = swizzle_bytes / vector_bytes, lines_at_once = warpgroup_threads / line_threads;
-    const auto& [d, c, bias, scale_a, scale_b, m, n, alpha, beta] = arguments;
+    const auto [m, n] = extent;
     const int lines = transposed_output ? min(columns, n - origin.outer) : min(slice_rows, m - origin.outer);
     const int length = transposed_output ? min(slice_rows, m - origin.inner) : min(columns, n - origin.inner);
     const int bytes = max(length, 0) * output_bytes, place = thread % line_threads;
-    const i64 pitch = transposed_output ? d.column_stride : d.row_stride;
+    const i64 stride = transposed_output ? d.column_stride : d.row_stride;
 
 #pragma unroll 1
     for (int line = thread / line_threads; line < lines; line += lines_at_once) {
-      u8* to = reinterpret_cast<u8*>(d.matrix<Element>(origin.batch) + (origin.outer + line) * pitch + origin.inner);
-      const auto from = [&](int byte) { return staging + swizzled(line * swizzle_bytes + byte, swizzle_bytes); };
+      u8* to = reinterpret_cast<u8*>(d.matrix<Element>(origin.batch) + (origin.outer + line) * stride + origin.inner);
+      const auto from = [&](int byte) { return staging + swizzled(line * pitch + byte, pitch); };
       const auto copy_element = [&](int byte) {
         *reinterpret_cast<Element*>(to + byte) = ptx::load_shared<Element>(from(byte));
       };

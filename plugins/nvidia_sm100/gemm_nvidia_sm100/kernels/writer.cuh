@@ -83,8 +83,10 @@ class Writer {
       return slice_origin(tile.row + box * slice_rows, tile.column + column, tile.batch);
     };
     if constexpr (store_path == Store::vector) {
-      for (int box = 0; box < boxes; ++box)
-        Own::copy_out(arguments.epilogue, staging + box * slice_bytes, origin(box), threadIdx.x);
+      const EpilogueArguments& epilogue = arguments.epilogue;
+      for (int box = 0; box < boxes; ++box) {
+        Own::copy_out(epilogue.d, {epilogue.m, epilogue.n}, staging + box * slice_bytes, origin(box), threadIdx.x);
+      }
     } else if (is_issuer()) {
       for (int box = 0; box < boxes; ++box) Own::store(arguments.d, staging + box * slice_bytes, origin(box));
       ptx::commit_stores();

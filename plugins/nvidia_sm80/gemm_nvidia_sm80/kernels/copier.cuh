@@ -1,32 +1,7 @@
 // Filling the ring with cp.async.
 #pragma once
+#include "ptx/copies.cuh"
 #include "shape.cuh"
-
-namespace ptx {
-
-// Vectors go past L1, since no other block of the SM is likely to want them. Smaller copies cannot.
-template <int size> struct CacheLevel { static constexpr char text[] = "ca"; };
-template <> struct CacheLevel<vector_bytes> { static constexpr char text[] = "cg"; };
-
-template <int size> INLINE void copy_async(SharedAddress to, const u8* from) {
-  asm volatile("cp.async.%3.shared.global.L2::128B [%0], [%1], %2;"
-               ::"r"(to), "l"(from), "n"(size), "C"(CacheLevel<size>::text) : "memory");
-}
-
-// Reads only `bytes`, and fills the rest with zeros.
-template <int size> INLINE void copy_async(SharedAddress to, const u8* from, int bytes) {
-  asm volatile("cp.async.%4.shared.global [%0], [%1], %2, %3;"
-               ::"r"(to), "l"(from), "n"(size), "r"(bytes), "C"(CacheLevel<size>::text) : "memory");
-}
-
-INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Waits until all but this thread's newest `pending` groups have landed.
-template <int pending> INLINE void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
-}
-
-}  // namespace ptx
 
 // One thread's share of one panel. The threads cover a patch of it at once, and each copy moves on by a patch.
 //

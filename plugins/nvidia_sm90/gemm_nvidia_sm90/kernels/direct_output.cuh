@@ -5,9 +5,23 @@
 
 // A thread's four sums for one group of columns: two in one row, and two in the row 8 below it.
 INLINE void write_quad(const Arguments& arguments, const Tile& tile, int row, int column, const Sum* four) {
-  const Epilogue epilogue(arguments.epilogue, tile.batch, tile.row + row, tile.column + column);
+  const Epilogue epilogue = tile.epilogue(arguments, row, column);
   epilogue.write(four[0], four[1], 0, 0);
   epilogue.write(four[2], four[3], 8, 0);
+}
+
+// The tokens that no expert has get zeros. Each consumer warp of the grid takes one token at a time.
+INLINE void clear_unused_tokens(const Arguments& arguments, Consumer consumer) {
+  constexpr int warps = consumers * warpgroup_warps;
+  const auto& [d, c, bias, scale_a, scale_b, m, n, alpha, beta] = arguments.epilogue;
+  const i64 first = arguments.experts.tokens_in_use() + blockIdx.x * warps + consumer.index * warpgroup_warps;
+  ptx::wait_for_previous_grid();
+  for (i64 token = first + consumer.warp; token < arguments.experts.tokens; token += gridDim.x * warps) {
+    for (int feature = ptx::lane(); feature < (tokens_along_n ? m : n); feature += warp_threads) {
+      const i64 row = tokens_along_n ? feature : token, column = tokens_along_n ? token : feature;
+      static_cast<Bits<output_bytes>*>(d.data)[row * d.row_stride + column * d.column_stride] = 0;
+    }
+  }
 }
 
 class DirectOutput {

@@ -1,15 +1,16 @@
 // The Hopper GEMM. A block has `consumers` warpgroups that multiply, followed by one producer thread that loads.
+// With block scales, the warp after the producer's copies them.
 //
 //   barrier        arrivals                                             who waits
-//   full[stage]    the producer, and then the stage's bytes             the consumers
-//   empty[stage]   each consumer warp of each block that we load for    the producer
+//   full[stage]    the producer, any scale warp, and the stage's bytes  the consumers
+//   empty[stage]   each consumer warp of each block that we load for    the producer, any scale warp
 //   turn[c]        consumer c, on issuing the last step of a tile       consumer c + 1
 //   own[c]         consumer c, on staging a slice or leaving a piece    consumer c
 //   arrived        the partial sums from the other splits of K          the consumers
 //   cluster        at the start, once the barriers exist                everyone
 //   cluster        if K is split, once the rings have fallen silent     everyone
 //
-// Only the producer's waits are bounded. It stays to the end, so it traps wherever a deadlock begins.
+// Only the loaders' waits are bounded. The producer stays to the end, so it traps wherever a deadlock begins.
 #include "mainloop.cuh"
 #include "piece_sum.cuh"
 #include "producer.cuh"
@@ -39,6 +40,7 @@ template <class Output> INLINE void consume(const Arguments& arguments, Mainloop
     if (!is_piece || piece_sum.finish(sums, is_last, rows, columns)) output.take(sums, tile);
   });
   output.close();
+  if constexpr (grouped) clear_unused_tokens(arguments, mainloop.consumer);
 }
 
 INLINE void consume_split(const Arguments& arguments, Mainloop mainloop, SplitSum split_sum) {
@@ -62,21 +64,25 @@ void GEMM_KERNEL(const __grid_constant__ Arguments arguments) {
   if (warp == producer_warp && ptx::elect()) {
     arguments.prefetch_maps();
   } else if (warp == 0 && ptx::elect()) {
-    ring.init(releases_per_stage);
+    ring.init(releases_per_stage, 1 + block_scaled * warp_threads);
     if constexpr (split > 1) split_sum.init();
     ptx::fence_mbarrier_init();
+  } else if (grouped && warp == 1) {
+    ptx::wait_for_previous_grid();
+    arguments.experts.write_table<token_stride>();
   }
   __syncthreads();
   if constexpr (cluster_blocks > 1) ptx::cluster_arrive();
 
   if (warp >= producer_warp) {
     if constexpr (producer_registers > 0) ptx::shrink_registers<producer_registers>();
-    if (warp == producer_warp && ptx::elect()) {
+    if (!grouped && warp == producer_warp && ptx::elect()) {
       Producer(arguments, rank, first_job()).prefetch(arguments.prefetch_steps);
     }
     __syncwarp();
     if constexpr (cluster_blocks > 1) ptx::cluster_wait();
     if (warp == producer_warp && ptx::elect()) produce(arguments, ring, rank);
+    if (block_scaled && warp == producer_warp + 1) copy_scales(arguments, ring, rank);
     __syncwarp();
     if constexpr (split > 1) split_sum.watch();
   } else {

@@ -1,6 +1,6 @@
 // The consumers' loop over K.
 #pragma once
-#include "ptx/shared.cuh"
+#include "block_scales.cuh"
 #include "wgmma.cuh"
 
 // Each consumer warp releases a stage to every block that loads a share of it.
@@ -93,13 +93,13 @@ class Mainloop {
         issue(partial, current.stage, round / strips, round % strips, false);
         ptx::wgmma_commit();
         if (round == 0) meanwhile();
+        const StripScales scales(slab_scales(current.stage, round / strips), consumer, round % strips);
         if (is_last) ring.advance();
         if (is_last && left > 1) ring.wait_until_full();
         ptx::wgmma_wait<0>();
         ptx::pin(partial);
         if (is_last) release(current.empty());
-#pragma unroll
-        for (int i = 0; i < 4 * groups; ++i) sums[round % strips][i] += partial[i];
+        scales.add(sums[round % strips], partial);
       }
     }
   }

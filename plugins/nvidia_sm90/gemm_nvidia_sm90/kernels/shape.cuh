@@ -1,5 +1,6 @@
 // The kernel's compile-time shape. `geometry.py` works out every size, and passes them in as macros.
 #pragma once
+#include "experts.cuh"
 #include "last_wave.cuh"
 #include "panel.cuh"
 #include "ring.cuh"
@@ -28,6 +29,9 @@ constexpr int cluster_blocks = cluster_m * cluster_n * split;
 constexpr bool persistent = GEMM_PERSISTENT, stream_k = GEMM_STREAM_K;
 static_assert(persistent ? split == 1 : !stream_k);
 
+constexpr int token_stride = tokens_along_n ? tile_n * cluster_n : tile_m * cluster_m;
+static_assert(!grouped || (persistent && !stream_k));
+
 using PanelA = Panel<GEMM_A_LINES, GEMM_A_K_MAJOR, cluster_n, ptx::Eviction::GEMM_A_EVICTION, 0>;
 using PanelB = Panel<GEMM_B_LINES, GEMM_B_K_MAJOR, cluster_m, ptx::Eviction::GEMM_B_EVICTION, PanelA::bytes>;
 constexpr int slab_bytes = PanelA::bytes + PanelB::bytes;
@@ -53,6 +57,9 @@ struct Arguments {
   int prefetch_steps;
   int lead_steps;   // by which each consumer finishes a tile ahead of the next one, or 0
   int slice_steps;  // between the writes of two held slices
+  int slabs_of_k;
+  Strided scales_a, scales_b;  // of blocks
+  Experts experts;
 
   INLINE void prefetch_maps() const { a.prefetch_maps(), b.prefetch_maps(), d.prefetch<tile_n>(); }
 };
@@ -84,13 +91,31 @@ INLINE u32 first_job() { return blockIdx.x / cluster_blocks; }
 struct Tile {
   int row = 0, column = 0;
   int batch[2] = {};
+  int end_token = 0;  // of its expert
 
   Tile() = default;
   INLINE Tile(const Arguments& arguments, Rank rank, u32 job) {
-    const TilePosition at = arguments.schedule.locate(stream_k ? arguments.last_wave.tile(job) : job);
-    row = (at.row * cluster_m + rank.m) * tile_m;
-    column = (at.column * cluster_n + rank.n) * tile_n;
-    batch[0] = at.batch[0], batch[1] = at.batch[1];
+    if constexpr (grouped) {
+      const ExpertTile at = arguments.experts.locate<token_stride>(job);
+      row = (tokens_along_n ? at.across * cluster_m * tile_m : at.token) + rank.m * tile_m;
+      column = (tokens_along_n ? at.token : at.across * cluster_n * tile_n) + rank.n * tile_n;
+      batch[0] = at.expert, end_token = at.end_token;
+    } else {
+      const TilePosition at = arguments.schedule.locate(stream_k ? arguments.last_wave.tile(job) : job);
+      row = (at.row * cluster_m + rank.m) * tile_m;
+      column = (at.column * cluster_n + rank.n) * tile_n;
+      batch[0] = at.batch[0], batch[1] = at.batch[1];
+    }
+  }
+
+  // Nothing of this tile may be written beyond it.
+  INLINE Extent extent(const EpilogueArguments& d) const {
+    return {grouped && !tokens_along_n ? end_token : d.m, grouped && tokens_along_n ? end_token : d.n};
+  }
+
+  // The formula, at a place in the tile.
+  INLINE Epilogue epilogue(const Arguments& arguments, int down, int right) const {
+    return {arguments.epilogue, batch, row + down, column + right, extent(arguments.epilogue)};
   }
 };
 
@@ -114,11 +139,13 @@ struct Range {
 // Calls `work` with the number of each of this block's jobs.
 template <class Work> INLINE void for_each_job(const Arguments& arguments, Work work) {
   const u32 clusters = gridDim.x / cluster_blocks;
+  const u32 jobs = grouped ? arguments.experts.jobs() : arguments.last_wave.jobs;
   u32 job = first_job();
+  if (grouped && job >= jobs) return;
   do {
     work(job);
     job = stream_k ? arguments.last_wave.after(job, clusters) : job + clusters;
-  } while (persistent && job < arguments.last_wave.jobs);
+  } while (persistent && job < jobs);
 }
 
 // A consumer thread's place, and so the place of its sums: sum 4g + 2h + e of strip s is at row(s) + 8h and

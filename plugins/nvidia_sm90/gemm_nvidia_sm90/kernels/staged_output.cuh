@@ -85,8 +85,7 @@ class StagedOutput {
     // A slice beyond D is never stored. The branch also keeps ptxas from starting every slice's loads before it
     // uses any, which spills.
     if (Epilogue::has_terms && tile.column + Own::first_group * group_columns >= arguments.epilogue.n) return;
-    const Epilogue epilogue(arguments.epilogue, tile.batch, tile.row + consumer.row(Own::strip),
-                            tile.column + consumer.column(Own::first_group));
+    const Epilogue epilogue = tile.epilogue(arguments, consumer.row(Own::strip), consumer.column(Own::first_group));
     Own::template round<!scales_first>(epilogue, &sums[Own::strip][4 * Own::first_group], words);
   }
 
@@ -97,7 +96,10 @@ class StagedOutput {
         shared_base() + staging_offset + (consumer.index * staging_buffers + buffer) * slice_bytes;
     buffer = buffer + 1 == staging_buffers ? 0 : buffer + 1;
     const int row = tile.row + consumer.first_row(Own::strip), column = tile.column + Own::first_group * group_columns;
-    const BoxOrigin origin = slice_origin(row, column, tile.batch);
+    const int batch[2] = {grouped ? 0 : tile.batch[0], tile.batch[1]};  // experts share one D
+    const BoxOrigin origin = slice_origin(row, column, batch);
+    // TMA clips at the edge of D, and would run on into the next expert's tokens.
+    const bool overhangs = grouped && (tokens_along_n ? column + Own::columns : row + slice_rows) > tile.end_token;
 
     // At the barrier, this slice is staged, and the next slice's buffer has been emptied. A lone buffer
     // needs a barrier for each.
@@ -111,10 +113,11 @@ class StagedOutput {
       if (is_issuer()) ptx::wait_for_store_reads<staging_buffers - 2>();
     }
     consumer.sync();
-    if constexpr (!by_tma) {
-      Own::copy_out(arguments.epilogue, staging, origin, consumer.thread());
-    } else if (is_issuer()) {
-      Own::store(arguments.d, staging, origin);
+    if (!by_tma || overhangs) {
+      Own::copy_out(arguments.epilogue.d, tile.extent(arguments.epilogue), staging, origin, consumer.thread());
+    }
+    if (by_tma && is_issuer()) {
+      if (!overhangs) Own::store(arguments.d, staging, origin);
       ptx::commit_stores();
     }
   }

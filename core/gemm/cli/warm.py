@@ -1,0 +1,79 @@
+"""`gemm warm`."""
+
+from __future__ import annotations
+
+import time
+from typing import Annotated, Any
+
+import typer
+
+import gemm
+from gemm.bench import options
+from gemm.bench.case import Case
+from gemm.bench.entrants import phantoms
+from gemm.bench.suite import read_suite
+from gemm.cli import kit
+from gemm.contract import cache_folder
+
+
+def warm(
+    suite: options.Suite = None,
+    shapes: options.Shapes = None,
+    dtype: options.DTypeName = None,
+    layout: options.LayoutName = None,
+    bias: Annotated[bool, typer.Option("--bias", help="The layers add a bias.")] = False,
+    activation: Annotated[str, typer.Option(metavar="NAME", help="relu, gelu, gelu_tanh or silu.")] = "",
+    block_scaled: Annotated[bool, typer.Option("--block-scaled", help="FP8 in blocks of 128.")] = False,
+    experts: Annotated[int, typer.Option(metavar="G", min=0, help="For grouped_matmul.")] = 0,
+    batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="For that mode.")] = False,
+    backend: options.BackendName = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="cpu, cuda:N, musa:N or emulator.")
+    ] = None,
+    as_json: kit.JsonFlag = False,
+) -> None:
+    """Compile into the cache every kernel that some layers can need, and run any pending self-check.
+
+    A shape's M is the most rows that its layer will see. A suite file lists the layers of a whole model.
+
+    \b
+      gemm warm --shape 8192x4096x4096 --shape 8192x14336x4096
+      gemm warm --shape 4096x7168x2048 --dtype e4m3 --block-scaled --experts 32
+    """
+    features = (bias, activation, block_scaled, experts, batch_invariant)
+    if suite and (shapes or dtype or layout or any(features)):
+        raise gemm.InvalidInput("give a suite, or --shape and its options; a suite gives each group its own")
+    if not suite and not shapes:
+        raise gemm.InvalidInput("name a layer with --shape MxNxK, where M is its most rows, or give a suite")
+    cases = read_suite(suite) if suite else []
+    for m, n, k in map(kit.parse_shape, shapes or ()):
+        cases.append(Case("", m, n, k, dtype or "bf16", layout or "rc", 1, *features))
+    placements = [kit.place(backend, device)] if backend else kit.placements(device)
+    if notice := placements[0].notice:
+        kit.note(notice)
+
+    start = time.perf_counter()
+    with kit.progress_bar():
+        layers = [_warm(case, placements) for case in cases]
+    seconds = time.perf_counter() - start
+    if as_json:
+        kit.say(kit.json_text({"layers": layers, "seconds": seconds, "cache": str(cache_folder())}))
+        return
+    rows = [[x["shape"], x["type"], x["backend"], x["device"], str(len(x["kernels"]))] for x in layers]
+    kit.say(kit.table([["up to MxNxK", "type", "backend", "device", "kernels"], *rows], right=[4]))
+    kit.say(f"Ready in {seconds:.1f} s. The cache is {cache_folder()}")
+
+
+def _warm(case: Case, placements: list[kit.Placement]) -> dict[str, Any]:
+    """On the first placement that takes the layer, as `matmul` would choose."""
+    refusals = []
+    for placement in placements:
+        arguments = phantoms(case, placement.device)
+        try:
+            kernels = gemm.warm(**arguments, **case.options, backend=placement.backend)
+        except gemm.Unsupported as refusal:
+            refusals.append(str(refusal))
+            continue
+        where = {"backend": placement.backend.name, "device": placement.device.name}
+        return {"shape": case.shape, "type": case.kind, **where, "kernels": kernels}
+    raise gemm.Unsupported("; ".join(dict.fromkeys(refusals)))

@@ -1,0 +1,90 @@
+"""From the arguments of `gemm.matmul` to those of its operator. `torch.compile` traces all of this."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemm.arrays.torch_tensors import has_tangent, refuse_transforms
+from gemm.binding import ARGUMENTS
+from gemm.config import fixed_fields
+from gemm.dtypes import DType
+from gemm.errors import InvalidInput, Unsupported
+from gemm.offsets import read_offsets
+from gemm.scalars import read_scalars
+from gemm.torch.gradients import product, refuse_grouped_gradient
+from gemm.torch.operators import Settings, call, compute
+
+_AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def multiply(arrays: list[Any], alpha: Any, beta: Any, options: tuple[Any, ...]) -> Tensor:
+    """`arrays` follow `SLOTS`, and `options` are the keywords from `activation` to `config`."""
+    alpha, beta, (block_a, block_b) = read_scalars(arrays, alpha, beta)
+    if isinstance(arrays[-1], (list, tuple)) and not torch.compiler.is_compiling():
+        arrays[-1] = read_offsets(arrays[-1], arrays[0])
+    needs_gradient = _check(arrays)
+    a, b, out, c, bias, scale_a, scale_b, offsets = arrays
+    activation, out_dtype, precision, batch_invariant, backend, device, config = options
+    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
+        out_dtype = getattr(torch, _dtype_name(out_dtype))
+
+    kind = a.device.type
+    if out is None and a.dtype in _AUTOCAST_TYPES and kind != "meta" and torch.is_autocast_enabled(kind):
+        low = torch.get_autocast_dtype(kind)
+        a, b = (x.to(low) if x.dtype in _AUTOCAST_TYPES else x for x in (a, b))
+        c, bias = (x if x is None or x.dtype == torch.float32 else x.to(out_dtype or low) for x in (c, bias))
+        precision = None if precision == "tf32" else precision
+
+    settings = Settings(
+        *(block_a or (0, 0)),
+        *(block_b or (0, 0)),
+        *(alpha, beta, activation, out_dtype, precision, bool(batch_invariant), backend),
+        None if device is None else str(device),
+        config if config is None or isinstance(config, str) else _config_text(config),
+    )
+    grouped = offsets is not None
+    tensors = (a, b, offsets if grouped else c, bias, scale_a, scale_b)
+    if needs_gradient and grouped:
+        refuse_grouped_gradient()
+    if out is None:
+        return call(tensors, settings, grouped) if grouped else product(tensors, settings)
+    if needs_gradient:
+        raise Unsupported("a product with out= has no gradient; leave out= off, or use torch.no_grad()")
+    if type(out) is Tensor and not torch.compiler.is_compiling() and not torch._C._len_torch_dispatch_stack():
+        return compute(tensors, settings, grouped, out)
+    result = call(tensors, settings._replace(out_dtype=out_dtype or out.dtype), grouped)
+    if (result.shape, result.dtype) != (out.shape, out.dtype):
+        raise InvalidInput(f"out is {out.dtype} {tuple(out.shape)}, not {result.dtype} {tuple(result.shape)}")
+    written: Tensor = out.copy_(result)
+    return written
+
+
+def _check(arrays: list[Any]) -> bool:
+    """Refuse what autograd would otherwise drop, and tell whether a gradient is needed."""
+    is_eager, needs_gradient = not torch.compiler.is_compiling(), False
+    if is_eager:
+        refuse_transforms()
+    for name, array in zip(ARGUMENTS, arrays, strict=True):
+        if array is None and name != "b":
+            continue
+        if not isinstance(array, Tensor):
+            raise InvalidInput(f"a PyTorch tensor is needed for {name} too, not {type(array).__name__}")
+        if array.device != arrays[0].device:
+            raise InvalidInput(f"a is on {arrays[0].device} and {name} is on {array.device}")
+        if is_eager and has_tangent(array):
+            raise Unsupported(f"{name}: gemm has no forward-mode gradients; use torch.autograd.grad")
+        needs_gradient = needs_gradient or array.requires_grad
+    return needs_gradient and torch.is_grad_enabled()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _dtype_name(dtype: object) -> str:
+    return DType.parse(dtype).value
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _config_text(config: object) -> str:
+    return ",".join(f"{name}={value}" for name, value in fixed_fields(config))

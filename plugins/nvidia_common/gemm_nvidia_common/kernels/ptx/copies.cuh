@@ -1,0 +1,34 @@
+// cp.async: small copies from global to shared memory, which a thread starts and does not wait for.
+#pragma once
+#include "ptx/mbarrier.cuh"
+
+namespace ptx {
+
+// Vectors go past L1, since no other block of the SM is likely to want them. Smaller copies cannot.
+template <int size> struct CacheLevel { static constexpr char text[] = "ca"; };
+template <> struct CacheLevel<vector_bytes> { static constexpr char text[] = "cg"; };
+
+template <int size> INLINE void copy_async(SharedAddress to, const u8* from) {
+  asm volatile("cp.async.%3.shared.global.L2::128B [%0], [%1], %2;"
+               ::"r"(to), "l"(from), "n"(size), "C"(CacheLevel<size>::text) : "memory");
+}
+
+// Reads only `bytes`, and fills the rest with zeros.
+template <int size> INLINE void copy_async(SharedAddress to, const u8* from, int bytes) {
+  asm volatile("cp.async.%4.shared.global [%0], [%1], %2, %3;"
+               ::"r"(to), "l"(from), "n"(size), "r"(bytes), "C"(CacheLevel<size>::text) : "memory");
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until all but this thread's newest `pending` groups have landed.
+template <int pending> INLINE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
+}
+
+// One of the barrier's expected arrivals, made when all of this thread's copies so far have landed.
+INLINE void arrive_when_copied(Mbarrier barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier.address) : "memory");
+}
+
+}  // namespace ptx

@@ -1,0 +1,62 @@
+"""One of two ranks. Usage: tensor_parallel.py RANK RENDEZVOUS_FILE"""
+
+import copy
+import itertools
+import sys
+
+import torch
+import torch.distributed as distributed
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import gemm
+import gemm.torch
+
+
+def check_a_feed_forward_block(mesh, converts_first):
+    whole = nn.Sequential(nn.Linear(7, 10), nn.GELU(), nn.Linear(10, 5))
+    model = gemm.torch.convert(copy.deepcopy(whole)) if converts_first else copy.deepcopy(whole)
+    parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    if not converts_first:
+        gemm.torch.convert(model)
+    x = torch.randn(2, 3, 7, requires_grad=True)
+    with CommDebugMode() as communication, torch.no_grad():
+        model(x.detach()).sum()
+    assert communication.get_total_counts() == 1, communication.get_comm_counts()  # the one all-reduce
+    assert type(model[2]) is gemm.torch.Linear
+    torch.testing.assert_close(got := model(x), want := whole(x))
+    ours = torch.autograd.grad(got.square().sum(), [x, *model.parameters()])
+    theirs = torch.autograd.grad(want.square().sum(), [x, *whole.parameters()])
+    torch.testing.assert_close((ours[0], *(gradient.full_tensor() for gradient in ours[1:])), theirs)
+
+
+def check_every_placement(mesh):
+    """Sizes are odd, so that the shards are uneven."""
+    a, b, c, bias, scale_a, scale_b = map(torch.randn, ((3, 5, 7), (7, 9), (5, 1), (9,), (5,), (9,)))
+    extras = {"c": c, "bias": bias, "scale_a": scale_a, "scale_b": scale_b}
+    spread = {name: distribute_tensor(x, mesh, [Replicate()]) for name, x in extras.items()}
+    of_a, of_b = ([Replicate(), *map(Shard, range(x.ndim))] for x in (a, b))
+    for at_a, at_b, activation in itertools.product(of_a, of_b, (None, "relu")):
+        operands = distribute_tensor(a, mesh, [at_a]), distribute_tensor(b, mesh, [at_b])
+        got = gemm.matmul(*operands, **spread, beta=0.5, activation=activation)
+        want = gemm.matmul(a, b, **extras, beta=0.5, activation=activation)
+        torch.testing.assert_close(got.full_tensor(), want, msg=f"{at_a}, {at_b}, {activation}")
+
+    halves = distribute_tensor(a, mesh, [Shard(2)]), distribute_tensor(b, mesh, [Shard(0)])
+    assert gemm.matmul(*halves).placements == (Partial(),)
+    invariant = gemm.matmul(*halves, batch_invariant=True).full_tensor()
+    assert torch.equal(invariant, gemm.matmul(a, b, batch_invariant=True))
+
+
+if __name__ == "__main__":
+    distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=2)
+    torch.manual_seed(0)
+    two_ranks = init_device_mesh("cpu", (2,))
+    check_a_feed_forward_block(two_ranks, converts_first=True)
+    check_a_feed_forward_block(two_ranks, converts_first=False)
+    check_every_placement(two_ranks)
+    distributed.destroy_process_group()
+    print("matched")

@@ -1,0 +1,154 @@
+"""Gradients of `gemm.matmul`, against finite differences and PyTorch's own."""
+
+import pytest
+
+import gemm
+
+torch = pytest.importorskip("torch")
+forward_ad = torch.autograd.forward_ad
+functional = torch.nn.functional
+
+
+def leaves(*shapes, dtype=torch.float64):
+    random = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=random).to(dtype).requires_grad_() for shape in shapes]
+
+
+def assert_same_gradients(got, want, inputs, **tolerances):
+    upstream = torch.randn(got.shape, generator=torch.Generator().manual_seed(1)).to(got.dtype)
+    ours = torch.autograd.grad(got, inputs, upstream)
+    theirs = torch.autograd.grad(want, inputs, upstream.to(want.dtype))
+    torch.testing.assert_close(ours, theirs, **tolerances)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((3, 4), (4, 2)),
+        ((4,), (4,)),
+        ((4,), (2, 4, 3)),
+        ((2, 3, 4), (4,)),
+        ((2, 3, 4), (4, 2)),
+        ((3, 4), (2, 4, 2)),
+        ((2, 1, 3, 2), (3, 2, 2)),
+        ((0, 3), (3, 2)),
+        ((2, 0), (0, 3)),
+    ],
+    ids=str,
+)
+def test_each_kind_of_shape_has_first_and_second_gradients(shapes):
+    inputs = leaves(*shapes)
+    assert torch.autograd.gradcheck(gemm.matmul, inputs)
+    assert torch.autograd.gradgradcheck(gemm.matmul, inputs)
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("c_shape", [(2, 3, 2), (3, 1), ()], ids=str)
+def test_each_part_of_the_epilogue_has_first_and_second_gradients(activation, c_shape):
+    def fused(a, weight, c, bias):
+        return gemm.matmul(a, weight.T, c=c, bias=bias, alpha=0.7, beta=-1.5, activation=activation)
+
+    inputs = leaves((2, 3, 4), (2, 4), c_shape, (2,))
+    assert torch.autograd.gradcheck(fused, inputs)
+    assert torch.autograd.gradgradcheck(fused, inputs)
+
+
+@pytest.mark.parametrize("trained", range(4))
+def test_any_one_argument_may_be_trained_alone(trained):
+    inputs = [x.requires_grad_(i == trained) for i, x in enumerate(leaves((3, 4), (4, 2), (3, 2), (2,)))]
+    a, b, c, bias = inputs
+    assert_same_gradients(gemm.matmul(a, b, c=c, bias=bias), a @ b + c + bias, [inputs[trained]])
+
+
+def test_a_c_that_is_not_read_has_a_gradient_of_zero():
+    a, b, c = leaves((3, 4), (4, 2), (3, 2))
+    gemm.matmul(a, b, c=c, beta=0).backward(torch.full((3, 2), torch.inf, dtype=torch.float64))
+    assert not c.grad.any()
+
+
+@pytest.mark.parametrize(("of_a", "of_b"), [((), (1,)), ((5,), (6,)), ((2, 5, 1), (1, 6))], ids=str)
+def test_scales_have_gradients(of_a, of_b):
+    inputs = a, b, scale_a, scale_b = leaves((2, 5, 7), (7, 6), of_a, of_b, dtype=torch.float32)
+    by_row = scale_a[:, None] if scale_a.ndim == 1 else scale_a
+    got = gemm.matmul(a, b, scale_a=scale_a, scale_b=scale_b, activation="silu")
+    assert_same_gradients(got, functional.silu((a * by_row) @ (b * scale_b)), inputs, atol=1e-4, rtol=1e-4)
+
+
+def test_the_block_scales_of_fp8_operands_have_gradients():
+    a, b = (x.detach().to(torch.float8_e4m3fn) for x in leaves((3, 7), (7, 5)))
+    scales = of_a, of_b = leaves((3, 2), (2, 3), dtype=torch.float32)
+    got = gemm.matmul(
+        a, b, scale_a=gemm.Scale(of_a, (1, 4)), scale_b=gemm.Scale(of_b, (4, 2)), out_dtype="fp32"
+    )
+    left = a.float() * torch.kron(of_a, torch.ones(1, 4))[:, :7]
+    right = b.float() * torch.kron(of_b, torch.ones(4, 2))[:7, :5]
+    assert_same_gradients(got, left @ right, scales)
+
+
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32])
+def test_each_gradient_has_its_own_arguments_type(out_dtype):
+    inputs = x, weight, bias = [*leaves((300, 8), (4, 8), dtype=torch.bfloat16), *leaves(4, dtype=torch.float32)]
+    got = gemm.matmul(x, weight.T, bias=bias, out_dtype=out_dtype)
+    assert_same_gradients(got, x.double() @ weight.double().T + bias.double(), inputs)
+
+
+def test_a_weights_gradient_lies_as_the_weight_does():
+    x, weight = leaves((3, 4), (2, 4))
+    (gradient,) = torch.autograd.grad(gemm.matmul(x, weight.T).sum(), weight)
+    assert gradient.is_contiguous()
+
+
+def test_the_result_may_be_changed_in_place_and_a_saved_input_may_not():
+    a, b = leaves((3, 4), (4, 2))
+    assert_same_gradients(gemm.matmul(a, b).mul_(2), 2 * a @ b, [a, b])
+    loss = gemm.matmul(changed := a * 1, b).sum()
+    changed.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_checkpointing_recomputes_it():
+    a, b = leaves((3, 4), (4, 2))
+    got = torch.utils.checkpoint.checkpoint(gemm.matmul, a, b, activation="gelu", use_reentrant=False)
+    assert_same_gradients(got, functional.gelu(a @ b), [a, b])
+
+
+@pytest.mark.parametrize("name", ["a", "b", "c", "bias", "out"])
+def test_a_gradient_through_out_or_a_plan_is_refused(name):
+    call = {key: torch.ones(2, 2) for key in ("a", "b", "c", "out")} | {"bias": torch.ones(2)}
+    plan = gemm.plan(**call)
+    call[name] = torch.nn.Parameter(call[name])
+    with torch.no_grad():
+        assert (gemm.matmul(**call) == 4).all()
+    with pytest.raises(gemm.Unsupported, match="out= has no gradient"):
+        gemm.matmul(**call)
+    with pytest.raises(gemm.Unsupported, match=f"{name}: it needs a gradient"):
+        plan(**call)
+
+
+def test_the_other_gradients_that_it_lacks_are_refused():
+    a, b = leaves((2, 2), (2, 2))
+    with pytest.raises(gemm.Unsupported, match="grouped_matmul has no gradient"):
+        gemm.grouped_matmul(a, b[None], torch.tensor([2]))
+    with pytest.raises(gemm.InvalidInput, match="alpha must be a real number"):
+        gemm.matmul(a, b, alpha=a[0, 0])
+    a, b = a.detach(), b.detach()
+    with forward_ad.dual_level(), pytest.raises(gemm.Unsupported, match="b: gemm has no forward-mode"):
+        gemm.matmul(a, forward_ad.make_dual(b, a.clone()))
+    for transform in (torch.func.grad, torch.func.vmap, torch.func.jacfwd):
+        with pytest.raises(gemm.Unsupported, match=r"torch\.func"):
+            transform(lambda x: gemm.matmul(x, b).sum())(a)
+
+
+def test_autocast_lowers_the_operands_as_it_does_for_linear():
+    inputs = x, weight, bias = leaves((5, 8), (4, 8), (4,), dtype=torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        got = gemm.matmul(x, weight.T, bias=bias)
+        with torch.no_grad():
+            assert torch.equal(gemm.matmul(x.detach(), weight.T, bias=bias), got)
+        assert gemm.matmul(x.double(), weight.double().T).dtype == torch.float64
+    assert got.dtype == torch.bfloat16
+    want = x.bfloat16().float() @ weight.bfloat16().float().T + bias
+    assert torch.equal(got, want.bfloat16())
+    assert_same_gradients(got, want.bfloat16(), inputs)
+    assert gemm.matmul(x.detach(), weight.detach().T).dtype == torch.float32

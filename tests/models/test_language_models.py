@@ -1,0 +1,53 @@
+"""Models from `transformers` give the same logits and gradients after `convert`."""
+
+import copy
+
+import pytest
+
+import gemm
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+
+def assert_matches_after_conversion(stock, tokens):
+    converted = gemm.torch.convert(copy.deepcopy(stock))
+    layers = [module for module in converted.modules() if isinstance(module, torch.nn.Linear)]
+    assert len(layers) == 7 * stock.config.num_hidden_layers + 1
+    assert all(type(layer) is gemm.torch.Linear for layer in layers)
+    ours, theirs = (model(tokens, labels=tokens) for model in (converted, stock))
+    ours.loss.backward()
+    theirs.loss.backward()
+    errors = {"logits": relative_error(ours.logits, theirs.logits)}
+    for (name, got), want in zip(converted.named_parameters(), stock.parameters(), strict=True):
+        errors[name] = relative_error(got.grad, want.grad)
+    assert max(errors.values()) < 1e-4, errors
+    return converted
+
+
+def relative_error(got, want):
+    return ((got - want).abs().max() / want.abs().max()).item()
+
+
+def test_a_tiny_llama_with_biases_and_awkward_sizes_matches():
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=101,
+        hidden_size=32,
+        intermediate_size=75,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        mlp_bias=True,
+    )
+    assert_matches_after_conversion(transformers.LlamaForCausalLM(config), torch.randint(101, (2, 9)))
+
+
+@pytest.mark.slow
+def test_smollm2_matches_and_writes_the_same_text():
+    name = "HuggingFaceTB/SmolLM2-135M"
+    stock = transformers.AutoModelForCausalLM.from_pretrained(name).float()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokens = tokenizer("The product of two matrices is defined when", return_tensors="pt").input_ids
+    converted = assert_matches_after_conversion(stock, tokens)
+    texts = [model.generate(tokens, max_new_tokens=12, do_sample=False) for model in (converted, stock)]
+    assert torch.equal(*texts)

@@ -1,0 +1,111 @@
+"""`gemm.torch.linear` and `gemm.torch.convert`."""
+
+import copy
+import io
+
+import pytest
+
+import gemm
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(7, 12), nn.GELU(), nn.Sequential(nn.Linear(12, 3, bias=False)))
+
+
+def test_linear_follows_pytorch():
+    x, weight, bias = torch.randn(2, 3, 7), torch.randn(5, 7), torch.randn(5)
+    want = nn.functional.linear(x, weight, bias)
+    torch.testing.assert_close(gemm.torch.linear(x, weight, bias), want)
+    torch.testing.assert_close(gemm.torch.linear(x, weight, bias, activation="relu"), want.relu())
+    torch.testing.assert_close(gemm.torch.linear(x, weight[0]), x @ weight[0])
+
+
+def test_a_converted_model_trains_as_the_original_does(model):
+    original = copy.deepcopy(model)
+    optimizers = [torch.optim.AdamW(m.parameters(), lr=0.1) for m in (model, original)]
+    assert gemm.torch.convert(model) is model
+    assert type(model[0]) is type(model[2][0]) is gemm.torch.Linear
+    for x in torch.randn(3, 5, 7):
+        for trained, optimizer in zip((model, original), optimizers, strict=True):
+            optimizer.zero_grad()
+            trained(x).square().sum().backward()
+            optimizer.step()
+    torch.testing.assert_close(model.state_dict(), original.state_dict())
+
+
+def test_an_awkward_weight_is_padded_once_and_stays_so(model):
+    gemm.torch.convert(model)
+    assert (model[0].weight.shape, model[0].weight.stride()) == ((12, 7), (8, 1))
+    assert model[2][0].weight.is_contiguous()
+    model.bfloat16()
+    assert (model[0].weight.stride(), model[2][0].weight.stride()) == ((8, 1), (16, 1))
+    assert copy.deepcopy(model)[0].weight.stride() == (8, 1)
+    assert gemm.torch.convert(nn.Linear(7, 12), pad=False).weight.is_contiguous()
+
+
+def test_the_state_dict_moves_both_ways_and_through_safetensors(model):
+    files = pytest.importorskip("safetensors.torch")
+    plain, x = copy.deepcopy(model), torch.randn(4, 7)
+    saved = files.load(files.save(gemm.torch.convert(model).state_dict()))
+    torch.testing.assert_close(saved, dict(plain.state_dict()), rtol=0, atol=0)
+    doubled = {name: 2 * value for name, value in saved.items()}
+    for assign in (False, True):
+        for loader in (model, plain):
+            loader.load_state_dict(doubled, assign=assign)
+        torch.testing.assert_close(model(x), plain(x))
+        assert model[0].weight.stride() == (8, 1)
+
+
+def test_a_whole_model_pickles_with_its_settings(model):
+    torch.save(gemm.torch.convert(model, batch_invariant=True), file := io.BytesIO())
+    loaded, x = torch.load(io.BytesIO(file.getvalue()), weights_only=False), torch.randn(4, 7)
+    assert loaded[0].batch_invariant
+    assert torch.equal(loaded(x), model(x))
+
+
+def test_ties_hooks_and_subclasses_are_kept():
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = nn.Sequential(nn.Embedding(5, 7), Doubling(7, 7), nn.Linear(7, 5))
+    model[2].weight = model[0].weight
+    model[2].register_forward_hook(lambda module, inputs, output: -output)
+    want = model(tokens := torch.arange(5))
+    gemm.torch.convert(model)
+    assert model[2].weight is model[0].weight
+    assert type(model[1]) is Doubling
+    torch.testing.assert_close(model(tokens), want)
+
+
+def test_a_batch_invariant_layer_gives_each_row_the_same_bits():
+    layer, x = gemm.torch.convert(nn.Linear(700, 33), batch_invariant=True), torch.randn(50, 700)
+    assert torch.equal(layer(x), torch.stack([layer(row) for row in x]))
+
+
+def test_a_converted_model_compiles_whole(model):
+    want = model(x := torch.randn(4, 7))
+    got = torch.compile(gemm.torch.convert(model), fullgraph=True, backend="aot_eager")(x)
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), [*model.parameters()]) for y in (got, want)))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: gemm.torch.convert("model"), "takes a torch.nn.Module, not str"),
+        (lambda: gemm.torch.convert(nn.Linear(1, 1), precision="fast"), "precision of a layer"),
+        (lambda: gemm.torch.convert(nn.Linear(1, 1), backend="sm91"), "sm91"),
+        (lambda: gemm.torch.linear(torch.ones(2), torch.ones(2, 2, 2)), r"shape \[N, K\]"),
+        (lambda: gemm.torch.warm(nn.Linear(1, 1), 4), "no converted layer"),
+        (lambda: gemm.torch.warm(gemm.torch.convert(nn.Linear(1, 1)), 0), "max_rows"),
+    ],
+)
+def test_bad_arguments_are_refused_with_the_cause(call, message):
+    with pytest.raises(gemm.GemmError, match=message):
+        call()
