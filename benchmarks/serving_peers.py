@@ -15,7 +15,7 @@ from graph_race import is_near, race_graphs, rotating
 
 import gemm
 from gemm.bench.checking import extra_inputs
-from gemm.bench.suite import read_suite
+from gemm.bench.suite import DEFAULT_SUITE, read_suite
 
 HEURISTICS = 16
 
@@ -107,7 +107,7 @@ def main() -> None:
     torch.manual_seed(0)
     for name in sys.argv[1:] or RACES:
         prepare, groups = RACES[name]
-        ratios = [ratio(prepare, case) for case in read_suite(None) if case.group in groups]
+        ratios = [ratio(prepare, case) for case in read_suite(DEFAULT_SUITE) if case.group in groups]
         print(f"{name}: {statistics.geometric_mean(ratios):.3f}× (geometric mean)")
 
 

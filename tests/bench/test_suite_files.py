@@ -70,6 +70,9 @@ def test_other_spellings_read_the_same(read, clean, typed):
         (CLEAN.replace("bf16", "bf17"), "unknown dtype 'bf17'"),
         (CLEAN.replace('"cr"', '"nt"'), "unknown layout 'nt'"),
         (CLEAN.replace("batch = 2", "batch = true"), "batch must be a positive whole number"),
+        (CLEAN + 'bias = "perhaps"', "bias must be true or false"),
+        (CLEAN + 'activation = "tanh"', "unknown activation 'tanh'"),
+        (CLEAN + "experts = 4", "does not go with a batch"),
         (CLEAN.replace("[1, 2, 3]", "[1, 2]"), r"not \[1, 2\]"),
         (CLEAN.replace("[1, 2, 3]", "[1, 2, 4.096]"), "not 4.096"),
         (CLEAN.replace("[1, 2, 3]", "[1, -2, 3]"), "not -2"),
@@ -83,6 +86,14 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(read, content, messag
         read(content)
 
 
+def test_a_group_may_have_an_epilogue_scales_and_experts(read):
+    keys = (
+        'Bias = "Yes"\nactivation = "GELU-tanh"\nblock-scaled = true\nexperts = "8"\nbatch_invariant = false'
+    )
+    cases = read(f'[g]\ndtype = "e4m3"\nshapes = ["8x8x8"]\n{keys}')
+    assert cases == [Case("g", 8, 8, 8, "e4m3", "rc", 1, True, "gelu_tanh", True, 8, False)]
+
+
 def test_a_missing_file_or_a_folder_is_refused(tmp_path):
     for path in (tmp_path / "absent.toml", tmp_path):
         with pytest.raises(gemm.InvalidInput, match="cannot read"):
@@ -91,7 +102,7 @@ def test_a_missing_file_or_a_folder_is_refused(tmp_path):
 
 def test_groups_of_the_default_suite_are_chosen_in_any_spelling():
     cases = read_suite(DEFAULT_SUITE)
-    assert len(cases) == 51
+    assert len(cases) == 65
     chosen = in_groups(cases, ["Input-Grad", "tf32, batched"])
     assert [case.group for case in chosen] == ["input_grad"] * 2 + ["batched"] * 2 + ["tf32"]
     assert (chosen[-1].precision, chosen[2].batch) == ("tf32", 64)

@@ -5,7 +5,7 @@ import pytest
 from faulty_declarations import LIES
 from faulty_kernels import FAULTS
 from legitimate_kernels import LEGITIMATE, PECULIAR, Sequential
-from model_backend import Model
+from model_backend import BlockSteps, GroupSteps, Model
 
 from gemm_conformance.clauses import CLAUSES
 
@@ -22,6 +22,9 @@ def test_the_backend_that_the_faults_are_put_into_conforms(outcomes):
     found = list(outcomes(Model("model"), CLAUSES))
     assert first_failure(found) is None
     assert {outcome.case.clause for outcome in found if outcome.status == "passed"} == {*CLAUSES} - {
+        "blocks",
+        "groups",
+        "invariance",
         "limits",
         "streams",
     }
@@ -56,8 +59,13 @@ def test_another_order_of_summation_passes(outcomes, backend):
 
 
 def test_a_sum_whose_order_ignores_m_is_batch_invariant(outcomes):
-    found = outcomes(Model("sequential", Sequential), ["determinism"])
+    found = outcomes(Model("sequential", Sequential), ["invariance"])
     assert next(outcome for outcome in found if outcome.case.batch_invariant).status == "passed"
+
+
+@pytest.mark.parametrize(("steps", "clause"), [(BlockSteps, "blocks"), (GroupSteps, "groups")])
+def test_right_block_scales_and_groups_pass(outcomes, steps, clause):
+    assert {outcome.status for outcome in outcomes(Model("model", steps), [clause])} <= {"passed", "refused"}
 
 
 @pytest.mark.parametrize("backend", PECULIAR, ids=name_of)

@@ -166,7 +166,7 @@ def test_threads_do_not_see_each_other():
         ({"b": ones(4, 3)}, "transpose b"),
         ({"a": ones(2, 2, 3), "b": ones(3, 3, 4)}, "do not broadcast"),
         ({"a": ones()}, "at least one axis"),
-        ({"a": [[1.0]]}, "a: expected a NumPy array"),
+        ({"a": [[1.0]]}, "a: expected a NumPy"),
         ({"b": None}, "not None"),
         ({"a": np.ma.ones((2, 3))}, "mask"),
         ({"b": ones(3, 4, dtype=np.int64)}, "b: .*int64"),

@@ -85,7 +85,7 @@ def test_jax_is_refused_where_it_has_no_memory_to_give(jax):
             transform(lambda y: gemm.matmul(y, x).sum())(x)
     assert (jax.jit(lambda y: y + gemm.matmul(x, x))(x) == 3).all()  # constants are not traced
     (deleted := x + 1).delete()
-    with pytest.raises(gemm.InvalidInput, match="a: .*deleted"):
+    with pytest.raises(gemm.InvalidInput, match="a: it has been deleted"):
         gemm.matmul(deleted, x)
 
 

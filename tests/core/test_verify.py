@@ -284,8 +284,8 @@ def test_an_overwritten_c_is_refused_unless_an_expectation_copied_it():
     ("changes", "message"),
     [
         ({"d": np.ones((3, 2))}, r"d has shape \(3, 2\)"),
-        ({"d": [[1.0]]}, "d: expected a NumPy array"),
-        ({"b": None}, "b: expected a NumPy array"),
+        ({"d": [[1.0]]}, "d: expected a NumPy"),
+        ({"b": None}, "b: expected a NumPy"),
         ({"out_dtype": "fp32"}, "d is fp64"),
         ({"bound": "loose"}, "unknown bound"),
         ({"seed": -1}, "seed"),

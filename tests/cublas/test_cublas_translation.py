@@ -84,9 +84,10 @@ ROW_SCALES, COLUMN_SCALES = operand("fp32", (48, 1)), operand("fp32", (1, 32))
 
 
 def test_scales_are_scalars_or_a_pair_of_vectors():
-    assert translate(spec("e4m3", scale_a=ONE_SCALE)).scale_mode is ScaleMode.SCALAR
+    assert translate(spec("e4m3", scale_a=ONE_SCALE)).scale_modes == (ScaleMode.SCALAR,) * 2
     assert (
-        translate(spec("e4m3", scale_a=ROW_SCALES, scale_b=COLUMN_SCALES)).scale_mode is ScaleMode.OUTER_VEC
+        translate(spec("e4m3", scale_a=ROW_SCALES, scale_b=COLUMN_SCALES)).scale_modes
+        == (ScaleMode.OUTER_VEC,) * 2
     )
 
 

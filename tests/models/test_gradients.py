@@ -87,7 +87,10 @@ def test_the_block_scales_of_fp8_operands_have_gradients():
 
 @pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32])
 def test_each_gradient_has_its_own_arguments_type(out_dtype):
-    inputs = x, weight, bias = [*leaves((300, 8), (4, 8), dtype=torch.bfloat16), *leaves(4, dtype=torch.float32)]
+    inputs = x, weight, bias = [
+        *leaves((300, 8), (4, 8), dtype=torch.bfloat16),
+        *leaves(4, dtype=torch.float32),
+    ]
     got = gemm.matmul(x, weight.T, bias=bias, out_dtype=out_dtype)
     assert_same_gradients(got, x.double() @ weight.double().T + bias.double(), inputs)
 

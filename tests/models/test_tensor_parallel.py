@@ -13,7 +13,12 @@ def test_two_processes_run_column_and_row_parallel_layers(tmp_path):
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
     def rank(number):
-        command = [sys.executable, Path(__file__).with_name("tensor_parallel.py"), str(number), tmp_path / "meet"]
+        command = [
+            sys.executable,
+            Path(__file__).with_name("tensor_parallel.py"),
+            str(number),
+            tmp_path / "meet",
+        ]
         return subprocess.run(command, env=os.environ | loopback, capture_output=True, text=True, timeout=240)
 
     with ThreadPoolExecutor(2) as pool:

@@ -1,5 +1,6 @@
 """`gemm.matmul` behaves as a PyTorch operation does on CUDA tensors."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -88,3 +89,26 @@ def test_a_thread_with_no_cuda_context_can_call_it():
 def test_operands_on_different_devices_are_refused():
     with pytest.raises(gemm.InvalidInput, match="a is on cuda:0 and b is on cpu"):
         gemm.matmul(ones(8, 8), ones(8, 8).cpu())
+
+
+@pytest.mark.parametrize("compile_", [False, True], ids=["eager", "inductor"])
+def test_a_converted_model_trains_under_autocast(compile_):
+    torch.manual_seed(0)
+    stock = torch.nn.Sequential(torch.nn.Linear(100, 256), torch.nn.GELU(), torch.nn.Linear(256, 72)).cuda()
+    ours, x = gemm.torch.convert(copy.deepcopy(stock)), torch.randn(4, 50, 100, device="cuda")
+    with torch.autocast("cuda", torch.bfloat16):
+        got, want = (torch.compile(ours, fullgraph=True) if compile_ else ours)(x), stock(x)
+    torch.testing.assert_close(got, want, atol=0.01, rtol=0.02)
+    gradients = (torch.autograd.grad(y.sum(), [*m.parameters()]) for y, m in ((got, ours), (want, stock)))
+    torch.testing.assert_close(*gradients, atol=0.2, rtol=0.02)
+
+
+def test_a_captured_grouped_product_reads_its_offsets_at_each_replay():
+    x, weights = ones(300, 64), ones(3, 64, 64) * torch.arange(1, 4, device="cuda")[:, None, None]
+    sizes, graph = torch.tensor([0, 0, 0], device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # which a wait for the offsets would break
+        d = gemm.grouped_matmul(x, weights.mT, sizes.cumsum(0))
+    for new in ([100, 0, 200], [1, 290, 2]):
+        sizes.copy_(torch.tensor(new))
+        graph.replay()
+        assert d[:, 5].tolist() == [64] * new[0] + [128] * new[1] + [192] * new[2] + [0] * (300 - sum(new))

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import gemm
-from gemm import DType
 from gemm.verification import PATTERNS, exact_operands, normal
 from gemm_reference import Reference
 
@@ -79,7 +78,6 @@ def test_each_declared_variant_is_reached():
         assert gemm.plan(a, a).variants == {variant.name}
 
 
-def test_batch_invariance_is_refused_since_blas_does_not_promise_it():
-    a = np.ones((2, 2), DType.fp32.numpy)
-    with pytest.raises(gemm.Unsupported, match="batch_invariant"):
-        gemm.matmul(a, a, batch_invariant=True)
+def test_a_batch_invariant_sum_goes_in_the_order_of_k():
+    terms = np.array([2**24, *[1] * 62, -(2**24), 3], np.float32)  # in any other order, some ones survive
+    assert gemm.matmul(terms, np.ones_like(terms), batch_invariant=True) == 3

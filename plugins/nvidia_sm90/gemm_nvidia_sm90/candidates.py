@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,18 +19,21 @@ from gemm_nvidia_sm90.config import Config
 from gemm_nvidia_sm90.cost import PIECE_SLABS, Array, Sizes, Tilings, estimate
 from gemm_nvidia_sm90.defaults import DRAFT, geometry_for, with_required, with_staging
 from gemm_nvidia_sm90.experts import likely_loads
-from gemm_nvidia_sm90.geometry import CONSUMERS, MAX_CLUSTER, Geometry, Traits, traits_of
+from gemm_nvidia_sm90.geometry import CONSUMERS, MAX_CLUSTER, MMA_ROWS, Geometry, Traits, traits_of
 from gemm_nvidia_sm90.jobs import MOST_OWNERS
 
+_TILE_STEP = 8
 #: The fields that the cost model searches, beside `swap`, `parts` and `stream_k`, and their values.
 _SHAPES: dict[str, Iterable[int]] = {
     "tile_m": CONSUMERS,
-    "tile_n": range(8, 257, 8),
+    "tile_n": range(_TILE_STEP, 257, _TILE_STEP),
     "cluster_m": (1, 2),
     "cluster_n": (1, 2),
     "split": (1, 2, 3, 4, 6, 8),
 }
 _SEARCHED = (*_SHAPES, "parts", "stream_k")
+#: So many of the best tilings are remembered.
+_LEADERS = 4
 #: A part of K is at least this many slabs for each block.
 _PART_SLABS = 4
 _SUM_BYTES = 4
@@ -60,8 +63,10 @@ def _legal(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any], count: in
 
 def _ranked(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """The searched fields of each candidate, with the fixed ones, in order of estimated time."""
-    loads = likely_loads(spec.m, spec.batch[0]) if spec.offsets else [(spec.m, math.prod(spec.batch))]
-    tables = [np.empty((0, 2 + len(_SEARCHED)))]
+    # Sizes that make the same tiles share a ranking, since a server meets ever new ones.
+    rows = round_up(spec.m, _TILE_STEP) if spec.m > MMA_ROWS and spec.a.layout.order == "r" else spec.m
+    loads = likely_loads(rows, spec.batch[0]) if spec.offsets else [(rows, math.prod(spec.batch))]
+    searches = []
     for swap in [fixed["swap"]] if "swap" in fixed else (False, True):
         traits = traits_of(lower(spec, swap, 1, fixed.get("repack", False)).product.spec, swap)
         if fixed.get("store", "direct") in traits.stores:
@@ -70,14 +75,37 @@ def _ranked(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Itera
                 for m, batches in loads
             )
             whole_k = {"parts": 1} if spec.batch else {}
-            tables.append(_timed(sizes, traits, device, {**whole_k, **fixed, "swap": swap}))
-    table = np.concatenate(tables)
-    for _, swapped, *values in table[np.argsort(table[:, 0], kind="stable")]:
+            searches.append(_Search(sizes, traits, tuple({**whole_k, **fixed, "swap": swap}.items())))
+    for swapped, *values in _ranking(tuple(searches), device):
         yield {"swap": bool(swapped), **dict(zip(_SEARCHED, map(int, values), strict=True)), **fixed}
 
 
-def _timed(sizes: Sequence[Sizes], traits: Traits, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Array:
-    """A row for each tiling: its time summed over `sizes`, whether it is swapped, and the searched fields."""
+class _Search(NamedTuple):
+    """The tilings of one side's product. Their times are summed over `sizes`."""
+
+    sizes: tuple[Sizes, ...]
+    traits: Traits
+    fixed: tuple[tuple[str, Any], ...]
+
+
+def _ranking(searches: tuple[_Search, ...], device: NvidiaDevice) -> Iterator[Array]:
+    yield from _leaders(searches, device)  # type: ignore[arg-type]  # protocols declare no hash
+    yield from _sorted(searches, device)[_LEADERS:]
+
+
+@functools.lru_cache(maxsize=16384)
+def _leaders(searches: tuple[_Search, ...], device: NvidiaDevice) -> Array:
+    return _sorted(searches, device)[:_LEADERS].copy()
+
+
+def _sorted(searches: tuple[_Search, ...], device: NvidiaDevice) -> Array:
+    """A row for each tiling, quickest first: whether it is swapped, and the searched fields."""
+    table = np.concatenate([np.empty((0, 2 + len(_SEARCHED))), *(_timed(one, device) for one in searches)])
+    return table[np.argsort(table[:, 0], kind="stable"), 1:]
+
+
+def _timed(search: _Search, device: NvidiaDevice) -> Array:
+    sizes, traits, fixed = search.sizes, search.traits, dict(search.fixed)
     dram = device.roofline.bytes_per_second if device.roofline else _DRAM_BYTES_PER_SECOND
     tilings = tilings_for(sizes[0], traits, device, fixed)
     times = np.sum([estimate(one, traits, tilings, device.card.sm_count, dram / 1e6) for one in sizes], 0)

@@ -8,7 +8,7 @@ import time
 from dataclasses import replace
 
 import numpy as np
-from model_backend import DEPTH, TILE, QueuedSteps, Steps
+from model_backend import DEPTH, TILE, BlockSteps, GroupSteps, QueuedSteps, Steps
 
 from gemm import DType, Layout, Operand
 from gemm.verification import activate, round_to, widen
@@ -353,7 +353,52 @@ class SumsInArrivalOrder(Steps):
         return sum(list(slabs(a, b, DEPTH))[:: 1 if next(self.runs) % 2 else -1])
 
 
-@caught_by("determinism")
+@caught_by("blocks")
+class KeepsTheFirstScaleAlongK(BlockSteps):
+    def spread(self, scales, block, shape):
+        return super().spread(scales, (1, shape[1]) if block[0] == 1 else block, shape)
+
+
+@caught_by("blocks")
+class GivesAPartialBlockItsNeighboursScale(BlockSteps):
+    def spread(self, scales, block, shape):
+        columns = np.arange(shape[1]).clip(0, max(1, shape[1] // block[1]) * block[1] - 1)
+        return super().spread(scales, block, shape)[..., columns]
+
+
+@caught_by("groups")
+class GivesATileOneGroup(GroupSteps):
+    def owners(self, rows):
+        return super().owners(rows - rows % TILE)
+
+
+@caught_by("groups")
+class MiscountsEmptyGroups(GroupSteps):
+    def owners(self, rows):
+        return np.where(
+            rows < self.ends[-1], np.searchsorted(np.unique(self.ends), rows, "right"), len(self.ends)
+        )
+
+
+@caught_by("groups")
+class LeavesSpareRows(GroupSteps):
+    def spare(self, d):
+        return widen(d, self.working)
+
+
+@caught_by("groups")
+class TrustsOffsets(GroupSteps):
+    def clamped(self, offsets):
+        return offsets
+
+
+@caught_by("groups")
+class RemembersOffsets(GroupSteps):
+    def clamped(self, offsets):
+        return vars(self).setdefault("first", super().clamped(offsets))
+
+
+@caught_by("invariance")
 class SplitsKOnlyForFewRows(Steps):
     dtypes = (DType.fp32,)
     features = ("batch_invariant",)

@@ -70,6 +70,48 @@ class Steps:
         d[...] = round_to(z, self.spec.d.dtype)
 
 
+class BlockSteps(Steps):
+    dtypes = (DType.e4m3,)
+    features = ("block_scale",)
+
+    def load(self, slot, operands):
+        """A block's scale goes on its operand, and leaves nothing for the epilogue."""
+        values, block = super().load(slot, operands), getattr(self.spec, f"block_{slot[-1]}", None)
+        if block and slot in ("a", "b"):
+            return values * self.spread(super().load(f"scale_{slot}", operands), block, values.shape[-2:])
+        return 1 if block and slot.startswith("scale") else values
+
+    def spread(self, scales, block, shape):
+        return scales.repeat(block[0], -2).repeat(block[1], -1)[..., : shape[0], : shape[1]]
+
+
+class GroupSteps(Steps):
+    """Every matrix multiplies every row, and each row keeps its own group's result."""
+
+    features = ("grouped",)
+
+    def run(self, operands):
+        self.ends = self.spec.offsets and self.clamped(self.view("offsets", operands).ravel())
+        super().run(operands)
+
+    def clamped(self, offsets):
+        return np.maximum.accumulate(offsets.clip(0, self.spec.m))
+
+    def owners(self, rows):
+        return np.searchsorted(self.ends, rows, "right")
+
+    def spare(self, d):
+        return 0
+
+    def store(self, d, z):
+        if self.spec.offsets:
+            rows = np.arange(self.spec.m)
+            owners = self.owners(rows)
+            d, z = d[0], np.broadcast_to(z, d.shape)[owners % len(d), rows]
+            z = np.where(owners[:, None] < len(self.ends), z, self.spare(d))
+        super().store(d, z)
+
+
 @dataclass(frozen=True)
 class Config:
     kernel: Literal["fast", "plain"] = "plain"
@@ -83,7 +125,7 @@ class Model(Backend):
         self.name, self.device_kinds = name, (steps.device.name.partition(":")[0],)
         self.steps = {"fast": steps, "plain": steps}
         if fast_only:
-            self.steps["plain"] = QueuedSteps if issubclass(steps, QueuedSteps) else Steps
+            self.steps["plain"] = next(base for base in steps.__mro__ if base.__module__ == __name__)
         features = {"c", "bias", "relu", "gelu", "scale", *getattr(steps, "features", ())}
         features |= {steps.precision} - {None}
         self.capabilities = Capabilities(
@@ -92,8 +134,9 @@ class Model(Backend):
             batch_axes=1,
         )
         edges = {"m_edges": (TILE,), "n_edges": (TILE,), "k_edges": (DEPTH,)}
+        recipe = {"precision": steps.precision, "features": frozenset(features & {"grouped"}), **edges}
         self.variants = (
-            Variant("fast", steps.dtypes[0], precision=steps.precision, config={"kernel": "fast"}, **edges),
+            Variant("fast", steps.dtypes[0], config={"kernel": "fast"}, **recipe),
             Variant("plain", steps.dtypes[0], aligned=False, config={"kernel": "plain"}),
         )
 
