@@ -22,6 +22,7 @@ def blocks(scope: Scope, path: Path) -> Cases:
     if not plain.dtype.is_fp8:
         return
     yield replace(scaled, scale_order="c", vectors="dense", k=512, data="normal")
+    yield replace(scaled, scale_order="c", vectors="dense", m=path.edges[0][-1] + 4)
     yield replace(scaled, d="c:padded", batch=(2,))
     yield replace(scaled, scale_a="tile", m=272, vectors="reversed")
     yield replace(scaled, scale_b="vector" if scope.has("scale") else "")

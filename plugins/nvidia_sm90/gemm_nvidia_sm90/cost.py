@@ -70,6 +70,10 @@ class Rates:
     spare_power: float = 0.672
     #: The cycles that a promoted wgmma's additions and waits take, beside its own.
     promotion: float = 226.0
+    #: With block scales on B, a slab takes this share more for each scale that a thread reads, or this share
+    #: more if each column has its own.
+    each_scale: float = 0.002
+    scales_by_column: float = 0.5
     #: Bytes in a µs: through one SM's shared memory, into one SM, out of L2 in all, and as a share of
     #: DRAM's peak.
     shared: float = 274e3
@@ -108,8 +112,9 @@ class Rates:
     #: What a launch saves by starting beside the one before: on the same SMs, or on those that it left empty.
     early: float = 0.122
     half_empty: float = 0.0127
-    #: The end of a tile.
+    #: The end of a tile, and what block scales add to it where they leave a consumer of two strips no slack.
     tile: float = 0.787
+    scaled_tile: float = 0.8
     #: Bytes in a µs out of one SM: staged, and straight from registers.
     staged_store: float = 100e3
     direct_store: float = 27e3
@@ -201,6 +206,9 @@ def _mainloop(sizes: Sizes, traits: Traits, t: Tilings, work: _Work, dram_peak: 
     cycles = strips * strip_cycles
     if traits.promoted:
         cycles = np.maximum(cycles, np.where(t.tile_m == 256, 2, 1) * (strip_cycles + rates.promotion))
+    if block := traits.blocks[1]:
+        run = np.gcd(t.tile_n.astype(int), block[0])
+        cycles *= 1 + np.where(run % 8, rates.scales_by_column, rates.each_scale * t.tile_n / run)
     tensor = slabs * cycles / rates.clock * (1 - rates.spare_power * work.idle)
     tensor *= 1 + rates.shallow * (t.ring_slabs < 4)
     if not traits.promoted:
@@ -252,9 +260,12 @@ def _tile_ends(sizes: Sizes, traits: Traits, t: Tilings, work: _Work, rates: Rat
     )
     is_ragged = (t.tile_n * traits.output.itemsize % SWIZZLE_BYTES != 0) & (not is_transposed)
     store *= 1 + rates.ragged * is_ragged
-    time: Array = work.waves * (rates.tile + rates.ragged_tile * is_ragged) + store * (
-        1 + (work.waves - 1) * np.where(is_direct, 1, t.unheld)
+    end = (
+        rates.tile
+        + rates.ragged_tile * is_ragged
+        + rates.scaled_tile * any(traits.blocks) * (t.tile_m == 256)
     )
+    time: Array = work.waves * end + store * (1 + (work.waves - 1) * np.where(is_direct, 1, t.unheld))
     return time
 
 

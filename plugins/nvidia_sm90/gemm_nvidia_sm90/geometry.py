@@ -175,9 +175,9 @@ class Geometry:
             is_fused = self.traits.working_registers > _PLAIN_REGISTERS
             addressing += 4 * is_fused + 16 * (self.strips - 1)
         if any(self.traits.blocks):
-            addressing += 4 + (
-                self.config.tile_n // 4 if self.scale_runs[1] == 1 else 2 * self._scales_per_slab[1]
-            )
+            by_column = self.scale_runs[1] == 1
+            addressing += self.config.tile_n // 4 if by_column else 2 * self._scales_per_slab[1]
+            addressing += 4 * (by_column or self.consumers == 3)
         return self.sum_registers + held + self.traits.working_registers + addressing
 
     @property
@@ -238,7 +238,7 @@ class Geometry:
 
     @property
     def _stage_scale_bytes(self) -> int:
-        return self.config.slabs * sum(4 * round_up(count, 2) for count in self._scales_per_slab)
+        return self.config.slabs * sum(4 * round_up(count, 4) for count in self._scales_per_slab)
 
     @property
     def barriers_offset(self) -> int:

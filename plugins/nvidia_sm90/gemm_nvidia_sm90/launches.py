@@ -146,6 +146,9 @@ def _block_scales(product: Product) -> list[Struct]:
         "scale_a": spec.scale_a if spec.block_a else None,
         "scale_b": spec.scale_b.transposed() if spec.scale_b and spec.block_b else None,
     }
+    for slot, scale in scales.items():
+        if scale:
+            check_count(f"the span of {slot}", (scale.layout.rows - 1) * abs(scale.layout.strides[-2]))
     return [strided_argument(scale, product.addresses.get(slot)) for slot, scale in scales.items()]
 
 

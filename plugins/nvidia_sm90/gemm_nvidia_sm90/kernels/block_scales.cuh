@@ -9,20 +9,56 @@
 template <int tile_lines, int run_lines, int block_lines, int block_slabs, int slab_offset> struct ScalePanel {
   static constexpr bool present = run_lines > 0;
   static constexpr int run = present ? run_lines : tile_lines, runs = present ? tile_lines / run : 0;
-  static constexpr int bytes = ceil_div(runs, 2) * sizeof(float2);
+  static constexpr int bytes = ceil_div(runs, 4) * sizeof(float4);
 
-  // For a whole warp. In `scales`, a row is a block of lines. A slab beyond K has scales of zero.
-  INLINE static void copy(const Strided& scales, const int (&batch)[2], int first_line, int lines, int slab,
-                          bool is_inside, SharedAddress to) {
-    const float* const column = scales.matrix<float>(batch) + is_inside * slab / block_slabs * scales.column_stride;
-#pragma unroll 1
-    for (int index = ptx::lane(); index < runs; index += warp_threads) {
-      const u32 line = min(first_line + index * run, lines - 1);
-      const float* const from = column + line / block_lines * scales.row_stride;
-      ptx::copy_async<sizeof(float)>(to + slab_offset + index * sizeof(float), reinterpret_cast<const u8*>(from),
-                                     is_inside * sizeof(float));
+  // One lane's share of a tile's scales. In `scales`, a row is a block of lines.
+  //
+  // A lone warp takes several cycles over each instruction, and must keep pace with the tensor cores. So all
+  // that does not depend on the slab is worked out here, and scales that lie side by side go four at a time.
+  class Copier {
+   public:
+    INLINE Copier(const Strided& scales, const int (&batch)[2], int first_line, int lines)
+        : matrix(scales.matrix<float>(batch)),
+          slab_stride(scales.column_stride),
+          in_quads(block_lines == 1 && present && scales.row_stride == 1 &&
+                   (u64(matrix) / sizeof(float) | slab_stride | first_line | lines) % 4 == 0) {
+      const int width = in_quads ? 4 : 1;
+#pragma unroll
+      for (int round = 0; round < rounds<1>; ++round) {
+        const u32 line = min(first_line + (round * warp_threads + ptx::lane()) * width * run, lines - width);
+        offsets[round] = line / block_lines * int(scales.row_stride);
+      }
     }
-  }
+
+    // A slab beyond K has scales of zero.
+    INLINE void copy(u32 slab, bool is_inside, SharedAddress to) const {
+      const float* const column = matrix + (is_inside ? slab / block_slabs : 0) * slab_stride;
+      if (in_quads) {
+        copy_by<4>(column, is_inside, to);
+      } else {
+        copy_by<1>(column, is_inside, to);
+      }
+    }
+
+   private:
+    template <int width> static constexpr int rounds = ceil_div(runs, warp_threads * width);
+
+    const float* const matrix;
+    const i64 slab_stride;
+    const bool in_quads;
+    int offsets[larger(rounds<1>, 1)];
+
+    template <int width> INLINE void copy_by(const float* column, bool is_inside, SharedAddress to) const {
+      constexpr int size = width * sizeof(float);
+#pragma unroll
+      for (int round = 0; round < rounds<width>; ++round) {
+        const int index = round * warp_threads + ptx::lane();
+        if ((round + 1) * warp_threads * width > runs && index * width >= runs) break;
+        ptx::copy_async<size>(to + slab_offset + index * size, ptx::word_at(column, offsets[round]),
+                              is_inside * size);
+      }
+    }
+  };
 
   INLINE static float read(SharedAddress slab, int line) {
     return present ? __uint_as_float(ptx::load_shared<u32>(address(slab, line))) : 1.0f;
@@ -54,16 +90,17 @@ INLINE void copy_scales(const Arguments& arguments, Ring<stages> ring, Rank rank
   for_each_job(arguments, [&](u32 job) {
     const Tile tile(arguments, rank, job);
     const Range range(arguments, rank, job);
+    const ScalesA::Copier of_a(arguments.scales_a, tile.batch, tile.row, arguments.a.lines);
+    const ScalesB::Copier of_b(arguments.scales_b, tile.batch, tile.column, arguments.b.lines);
 #pragma unroll 1
     for (int step = range.first; step < range.first + range.steps; ++step, ring.advance()) {
       ring.wait_until_empty();
-#pragma unroll 1
+#pragma unroll
       for (int own = 0; own < slabs; ++own) {
         const int slab = step * slabs + own;
         const bool is_inside = slabs == 1 || slab < arguments.slabs_of_k;
-        const SharedAddress to = slab_scales(ring.stage, own);
-        ScalesA::copy(arguments.scales_a, tile.batch, tile.row, arguments.a.lines, slab, is_inside, to);
-        ScalesB::copy(arguments.scales_b, tile.batch, tile.column, arguments.b.lines, slab, is_inside, to);
+        of_a.copy(slab, is_inside, slab_scales(ring.stage, own));
+        of_b.copy(slab, is_inside, slab_scales(ring.stage, own));
       }
       ptx::arrive_when_copied(ring.full());
     }

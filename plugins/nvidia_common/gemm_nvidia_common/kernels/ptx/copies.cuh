@@ -19,6 +19,13 @@ template <int size> INLINE void copy_async(SharedAddress to, const u8* from, int
                ::"r"(to), "l"(from), "n"(size), "r"(bytes), "C"(CacheLevel<size>::text) : "memory");
 }
 
+// The address of `words[index]`, in one instruction. The compiler would keep a repeated index in two registers.
+INLINE const u8* word_at(const void* words, int index) {
+  const u8* address;
+  asm("mad.wide.s32 %0, %1, 4, %2;" : "=l"(address) : "r"(index), "l"(words));
+  return address;
+}
+
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until all but this thread's newest `pending` groups have landed.
