@@ -38,6 +38,17 @@ def test_a_converted_model_trains_as_the_original_does(model):
     torch.testing.assert_close(model.state_dict(), original.state_dict())
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_takes_square_and_oblong_weights_the_right_way_round(model, mode):
+    model.extend([nn.Linear(3, 3, bias=False), nn.Linear(3, 3)])
+    want = model(x := torch.randn(2, 4, 7))
+    gemm.torch.convert(model)
+    with mode():
+        for _ in range(2):
+            gemm.matmul(want, model[3].weight)  # the same tensors, for another product
+            torch.testing.assert_close(model(x), want)
+
+
 def test_an_awkward_weight_is_padded_once_and_stays_so(model):
     gemm.torch.convert(model)
     assert (model[0].weight.shape, model[0].weight.stride()) == ((12, 7), (8, 1))

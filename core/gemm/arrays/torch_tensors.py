@@ -115,6 +115,11 @@ class TorchFramework(Framework):
         return values
 
 
+def transposed(signature: Signature) -> Signature:
+    framework, shape, strides, *rest = signature
+    return framework, shape[::-1], strides[::-1], *rest
+
+
 def refuse_transforms() -> None:
     if torch._C._are_functorch_transforms_active():
         raise Unsupported("gemm does not run under the transforms of torch.func; use torch.autograd")

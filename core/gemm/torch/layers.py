@@ -10,8 +10,12 @@ import torch
 from torch import Tensor, nn
 
 import gemm
+from gemm.arrays.torch_routes import NeedsOperator, goes_through_torch
+from gemm.arrays.torch_tensors import transposed
+from gemm.binding import Binding
 from gemm.errors import InvalidInput
 from gemm.layout import MAX_ALIGNMENT
+from gemm.lookup import bind_best, multiply
 from gemm.registry import find_backend
 from gemm.spec import Activation, Precision
 
@@ -47,7 +51,17 @@ class Linear(nn.Linear):
     pad: bool = False
 
     def forward(self, input: Tensor) -> Tensor:
-        return gemm.matmul(input, self.weight.t(), bias=self.bias, **self._options())
+        weight, bias = self.weight, self.bias
+        if not goes_through_torch(input, weight):  # eager inference is often bound by the host
+            precision = self.precision and self._options()["precision"]
+            settings = (None, None, precision, self.batch_invariant, self.backend, None, ())
+            arrays = [input, weight, None, None, bias, None, None, None]
+            try:
+                output: Tensor = multiply(_bind_transposed, arrays, 1.0, None, settings)
+                return output
+            except NeedsOperator:
+                pass
+        return gemm.matmul(input, weight.t(), bias=bias, **self._options())
 
     def _options(self) -> dict[str, Any]:
         precision = self.precision if self.weight.dtype == torch.float32 else None
@@ -83,6 +97,12 @@ class Linear(nn.Linear):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.pad and not keep_vars and (name := f"{prefix}weight") in destination:
             destination[name] = destination[name].contiguous()
+
+
+def _bind_transposed(signatures: tuple[Any, ...], *rest: Any) -> Binding:
+    """Bind as if b were transposed, which spares making that view in each call."""
+    a, b, *others = signatures
+    return bind_best((a, transposed(b), *others), *rest)
 
 
 def convert(
