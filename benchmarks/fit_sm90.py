@@ -15,7 +15,8 @@ from scipy.optimize import least_squares
 from gemm import Unsupported
 from gemm.bench.case import Case
 from gemm.bench.entrants import Entrant
-from gemm_nvidia_common import Card, lower
+from gemm_nvidia_common import lower
+from gemm_nvidia_common.data_sheets import SHEETS
 from gemm_nvidia_sm90 import Sm90
 from gemm_nvidia_sm90.candidates import tilings_for
 from gemm_nvidia_sm90.cost import RATES, Rates, Sizes, Tilings, estimate
@@ -24,19 +25,13 @@ from gemm_nvidia_sm90.geometry import traits_of
 
 SEARCHED = ("tile_m", "tile_n", "cluster_m", "cluster_n", "split", "parts", "stream_k")
 DRAM_BYTES_PER_US = 3.35e6
-
-
-class H100:
-    card = Card((9, 0), 132, 232448, 233472)
-
-    def resident_clusters(self, cluster_size, blocks_per_sm):
-        return (132, 66, 39, 30, 22, 17, 15, 15)[cluster_size - 1]
+H100 = SHEETS["h100"]
 
 
 def follows_rules(spec, config):
     """The model knows only the searched fields, and takes the others to be those that the rules give."""
     try:
-        ruled = geometry_for(spec, H100(), {name: config[name] for name in ("swap", *SEARCHED)}).config
+        ruled = geometry_for(spec, H100, {name: config[name] for name in ("swap", *SEARCHED)}).config
     except Unsupported:
         return False
     return all(config[name] == getattr(ruled, name) for name in ("slabs", "blocks_per_sm", "band", "down"))
@@ -45,14 +40,14 @@ def follows_rules(spec, config):
 class Shape:
     def __init__(self, record):
         self.case = Case(**record["case"])
-        spec = Entrant(Sm90(), H100()).spec(self.case)
+        spec = Entrant(Sm90(), H100).spec(self.case)
         measured = [(c, us) for tag, c, us in record["points"] if tag != "cublas" and follows_rules(spec, c)]
         self.sides, times = [], []
         for swap in (False, True):
             points = [(c, us) for c, us in measured if c["swap"] == swap]
             seen = lower(spec, swap, 1, False).product.spec
             sizes, traits = Sizes.of(seen), traits_of(seen)
-            tilings = [tilings_for(sizes, traits, H100(), {n: c[n] for n in SEARCHED}) for c, _ in points]
+            tilings = [tilings_for(sizes, traits, H100, {n: c[n] for n in SEARCHED}) for c, _ in points]
             times += [us for (_, us), tiling in zip(points, tilings, strict=True) if tiling.split.size]
             if points:
                 self.sides.append((sizes, traits, Tilings(*np.concatenate(tilings, axis=1))))

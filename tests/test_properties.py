@@ -1,7 +1,9 @@
-"""Whatever the shapes, strides, batches and epilogue, a GPU backend gives NumPy's answer and writes only D.
+"""Whatever the shapes, strides, batches and epilogue, a backend gives NumPy's answer and writes only D.
 
 The data are small integers and the factors are powers of two, so only one result is right.
 """
+
+import contextlib
 
 import numpy as np
 import pytest
@@ -20,6 +22,8 @@ BACKEND_INPUTS = {
     "sm90": INPUTS,
     "sm100": INPUTS,
     "musa": INPUTS[:2],
+    "reference": [*INPUTS, ("fp32", None), ("fp64", None)],
+    "cublas": [*INPUTS[:2], ("fp32", None), ("fp32", "tf32")],
 }
 
 
@@ -104,14 +108,22 @@ def numpy_answer(arrays, options):
 @pytest.mark.parametrize(
     ("name", "place"),
     [
-        *((name, "emulator") for name in BACKEND_INPUTS),
-        *(pytest.param(name, "cuda:0", marks=pytest.mark.gpu) for name in ("sm80", "sm90", "musa")),
+        *((name, "emulator") for name in ("sm80", "sm90", "sm100", "musa")),
+        ("reference", "cpu"),
+        *(pytest.param(name, "cuda:0", marks=pytest.mark.gpu) for name in ("sm80", "sm90", "musa", "cublas")),
     ],
 )
 def test_a_random_call_is_exact_and_writes_only_its_output(name, place, seed):
     backend, random = find_backend(name), np.random.default_rng([seed, *name.encode()])
     device = backend.open(place)
-    arrays, options = random_call(random, BACKEND_INPUTS[name])
+    for _ in range(200 if name == "cublas" else 0):  # it refuses most layouts
+        with contextlib.suppress(gemm.Unsupported):
+            return check_a_call(backend, device, random, seed)
+    return check_a_call(backend, device, random, seed)
+
+
+def check_a_call(backend, device, random, seed):
+    arrays, options = random_call(random, BACKEND_INPUTS[backend.name])
     buffer, place = arrays["out"]
     wanted = buffer.copy()
     on_host(wanted, place)[...] = numpy_answer(arrays, options)

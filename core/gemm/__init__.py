@@ -3,22 +3,22 @@
 Plugin authors also use `gemm.contract`.
 """
 
+import importlib
 from typing import TYPE_CHECKING
-
-from gemm.api import Plan, grouped_matmul, matmul, plan
-from gemm.arrays.device_array import DeviceArray
-from gemm.dtypes import DType
-from gemm.errors import DeviceError, GemmError, InvalidInput, OutOfMemory, Unsupported
-from gemm.layout import Layout
-from gemm.problem import Scale
-from gemm.quantization import quantize
-from gemm.registry import BackendInfo, backends
-from gemm.spec import Operand, Spec
-from gemm.verification import Verdict, verify
-from gemm.warming import warm
 
 if TYPE_CHECKING:
     from gemm import torch as torch
+    from gemm.api import Plan, grouped_matmul, matmul, plan
+    from gemm.arrays.device_array import DeviceArray
+    from gemm.dtypes import DType
+    from gemm.errors import DeviceError, GemmError, InvalidInput, OutOfMemory, Unsupported
+    from gemm.layout import Layout
+    from gemm.problem import Scale
+    from gemm.quantization import quantize
+    from gemm.registry import BackendInfo, backends
+    from gemm.spec import Operand, Spec
+    from gemm.verification import Verdict, verify
+    from gemm.warming import warm
 
 __all__ = [
     "BackendInfo",
@@ -44,11 +44,32 @@ __all__ = [
     "warm",
 ]
 
+#: Each module is imported at the first use of one of its names, which keeps `import gemm` quick.
+_NAMES = {
+    "api": ("Plan", "grouped_matmul", "matmul", "plan"),
+    "arrays.device_array": ("DeviceArray",),
+    "dtypes": ("DType",),
+    "errors": ("DeviceError", "GemmError", "InvalidInput", "OutOfMemory", "Unsupported"),
+    "layout": ("Layout",),
+    "problem": ("Scale",),
+    "quantization": ("quantize",),
+    "registry": ("BackendInfo", "backends"),
+    "spec": ("Operand", "Spec"),
+    "verification": ("Verdict", "verify"),
+    "warming": ("warm",),
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
+_PUBLIC_MODULES = ("contract", "diagnostics", "host", "layout", "spec", "torch", "verification")
 
-def __getattr__(name: str) -> object:
-    """`gemm.torch` imports PyTorch, so it is loaded at its first use."""
-    if name != "torch":
-        raise AttributeError(f"module 'gemm' has no attribute {name!r}")
-    import gemm.torch as module
+if not TYPE_CHECKING:  # or else a type checker would accept any name
 
-    return module
+    def __getattr__(name: str) -> object:
+        if name in _PUBLIC_MODULES:
+            return importlib.import_module(f"gemm.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'gemm' has no attribute {name!r}")
+        globals()[name] = value = getattr(importlib.import_module(f"gemm.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return list(__all__)

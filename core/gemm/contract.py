@@ -17,6 +17,7 @@ import pluggy
 from numpy.typing import NDArray
 
 from gemm.dtypes import DType
+from gemm.fingerprint import source_digest as source_digest
 from gemm.layout import Order as Order
 from gemm.spec import ACTIVATIONS, PRECISIONS, Precision, Spec
 
@@ -220,8 +221,6 @@ class Backend(Protocol):
 
         By default it covers the package that defines the backend. Extend it for sources that lie elsewhere.
         """
-        from gemm.fingerprint import source_digest
-
         return source_digest(type(self))
 
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import hashlib
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from gemm.contract import Backend
+if TYPE_CHECKING:
+    from gemm.contract import Backend
 
 _SOURCES = frozenset({".py", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".ptx", ".mu", ".muh", ".so"})
 _fingerprints: dict[Backend, str] = {}
@@ -17,7 +19,7 @@ def fingerprint_of(backend: Backend) -> str:
     if backend not in _fingerprints:
         # A backend need not inherit the contract's defaults.
         has_own = hasattr(backend, "fingerprint")
-        _fingerprints[backend] = backend.fingerprint() if has_own else Backend.fingerprint(backend)
+        _fingerprints[backend] = backend.fingerprint() if has_own else source_digest(type(backend))
     return _fingerprints[backend]
 
 

@@ -93,11 +93,11 @@ def _cached_winners(path: Path) -> Mapping[str, Any]:
 
 @functools.lru_cache(maxsize=1)
 def _winners(path: Path, revision: tuple[int, ...]) -> Mapping[str, Any]:
-    winners: Mapping[str, Any] = _read(path)["winners"]
+    winners: Mapping[str, Any] = read_tuning(path)["winners"]
     return winners
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_tuning(path: Path) -> dict[str, Any]:
     try:
         if path.exists() and not path.is_file():
             raise InvalidInput("it is not a regular file")
@@ -121,7 +121,7 @@ def _is_nested(value: object, depth: int) -> bool:
 
 def _read_to_update(path: Path) -> dict[str, Any]:
     try:
-        return _read(path)
+        return read_tuning(path)
     except InvalidInput as error:
         raise InvalidInput(
             f"will not overwrite the tuning file {path}: {error}; move it, or name another in {VARIABLE}"

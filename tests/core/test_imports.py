@@ -18,7 +18,14 @@ PACKAGES = {
 }
 BACKENDS = [name for name, path in PACKAGES.items() if path.parents[1].name == "plugins"]
 VENDOR_LIBRARIES = {"cuda", "nvidia", "cupy", "triton", "pynvml"}
-PUBLIC_MODULES = {"gemm.contract", "gemm.host", "gemm.spec", "gemm.layout", "gemm.verification"}
+PUBLIC_MODULES = {
+    "gemm.contract",
+    "gemm.diagnostics",
+    "gemm.host",
+    "gemm.spec",
+    "gemm.layout",
+    "gemm.verification",
+}
 
 
 def imports(package):
@@ -83,3 +90,21 @@ def test_multiplying_host_arrays_loads_no_driver():
     assert "gemm_reference" in packages
     assert "torch" not in packages
     assert "cuda.bindings.driver" not in modules
+
+
+def test_every_public_name_is_there_and_no_other():
+    assert [getattr(gemm, name).__name__ for name in dir(gemm)] == sorted(gemm.__all__)
+    with pytest.raises(AttributeError, match="matmull"):
+        _ = gemm.matmull
+
+
+def test_any_module_of_the_core_can_be_the_first_that_is_imported():
+    script = """if True:
+        import importlib, pkgutil, sys, gemm
+        for name in [module.name for module in pkgutil.iter_modules(gemm.__path__, "gemm.")]:
+            if name not in ("gemm.torch", "gemm.__main__"):
+                for loaded in [loaded for loaded in sys.modules if loaded.partition(".")[0] == "gemm"]:
+                    del sys.modules[loaded]
+                importlib.import_module(name)
+    """
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -62,7 +62,8 @@ MANY_CALLS = """
     # More shapes than there is room for plans. K = 71 needs scratch memory.
     shapes = [(m, n, k) for m in range(1, 461) for n in range(48, 81, 8) for k in (71, 72)]
     assert len(shapes) > CACHED_PLANS
-    choice = {} if device == "cpu" else {"config": "swap=false,tile_m=64,tile_n=80,cluster_m=1,cluster_n=1,split=1"}
+    one_kernel = "swap=false,tile_m=64,tile_n=80,cluster_m=1,cluster_n=1,split=1,parts=1,stream_k=0"
+    choice = {} if device == "cpu" else {"config": one_kernel}
     wrong = torch.zeros((), dtype=torch.bool, device=device)
 
     def memory_after(shapes):

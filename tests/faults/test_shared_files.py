@@ -64,7 +64,8 @@ def test_a_read_only_cache_is_still_read(output_of, cache):
     # Root may write anywhere, so every way of doing so is refused here as it would be for others.
     refuse = f"""
 def audit(event, arguments):
-    writes = event in ("os.utime", "os.rename", "os.remove") or (event == "open" and arguments[2] & {os.O_CREAT})
+    creates = event == "open" and arguments[2] & {os.O_CREAT}
+    writes = creates or event in ("os.utime", "os.rename", "os.remove")
     if writes and str(arguments[0]).startswith({str(cache)!r}):
         raise PermissionError(13, "Permission denied")
 sys.addaudithook(audit)
@@ -96,7 +97,8 @@ def test_a_tuner_killed_while_it_writes_loses_no_winner_and_holds_no_lock(start,
 import json, sys, numpy as np, gemm
 from gemm import host, registry, tuning
 plan = gemm.plan(np.ones(int(sys.argv[1])), np.ones(int(sys.argv[1])))
-tuning.store_winner(tuning.tuning_path(), plan.spec, registry.find_backend("reference"), host.HOST, plan.config)
+backend = registry.find_backend("reference")
+tuning.store_winner(tuning.tuning_path(), plan.spec, backend, host.HOST, plan.config)
 print(tuning.tuning_path().read_text().count("a=fp64"))
 """
     assert output_of(store, 1) == "1"

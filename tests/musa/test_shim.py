@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import shutil
 import sys
 from types import SimpleNamespace
 
@@ -240,3 +241,16 @@ def test_the_shim_drives_nvidias_driver_under_its_prefix(monkeypatch, forget, st
     assert gpu.record(lambda: plan(x, y, out=d))() > 0
     with pytest.raises(gemm.OutOfMemory, match="cuMemAlloc_v2 failed: out of memory"):
         gpu.allocate(1 << 50)
+
+
+def test_the_doctor_calls_a_missing_mcc_a_fault_only_beside_a_card(sdk, monkeypatch):
+    from gemm_musa_s4000 import doctor
+
+    def states():
+        return {finding.subject: finding.state for finding in doctor.findings()}
+
+    assert states() == {"MUSA driver": "ok", "musa:0": "ok", "mcc": "ok"}
+    monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
+    assert states()["mcc"] == "fault"
+    monkeypatch.setattr(pymusa.Device, "count", lambda: 0)
+    assert states() == {"MUSA driver": "ok", "mcc": "absent"}

@@ -1,17 +1,15 @@
 """Kernels assemble with no spill, no stack frame and no serialised wgmma. This needs NVRTC, and no GPU."""
 
-import importlib.util
 import itertools
 import random
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from gemm import DType, Layout, Operand, Spec, Unsupported
 from gemm.bench.suite import DEFAULT_SUITE, read_suite
 from gemm_nvidia_common import Binary, Card, compile_cubin
+from gemm_nvidia_common.listings import sass
 from gemm_nvidia_sm80 import Sm80
 from gemm_nvidia_sm90 import Sm90
 from gemm_nvidia_sm100 import Sm100
@@ -79,7 +77,7 @@ def recipe(variant):
 
 def suite(*groups):
     cases = [case for case in read_suite(DEFAULT_SUITE) if case.group in groups]
-    return [(spec_for(c.m, c.n, c.k, str(c.dtype), c.layout), {}) for c in cases]
+    return [(case.problem().spec, {}) for case in cases]
 
 
 @pytest.mark.parametrize(
@@ -112,15 +110,10 @@ def test_every_sm100_configuration_assembles_cleanly(dtype, layout):
     assert faults(jobs, Sm100, 100) == {}
 
 
-def test_sm100s_machine_code_has_the_pairs_mma_and_multicast(tmp_path):
-    if not (triton := importlib.util.find_spec("triton")):
-        pytest.skip("nvdisasm comes with Triton")
+def test_sm100s_machine_code_has_the_pairs_mma_and_multicast():
     fixed = {"swap": False, "pair": True, "tile_n": 256, "cluster_n": 2}
     [program] = programs_of([(spec_for(4096, 4096, 4096), fixed)], Sm100(), Other(100))
-    (cubin := tmp_path / "kernel.cubin").write_bytes(compile_cubin(program).cubin)
-    code = subprocess.check_output(
-        [Path(triton.origin).parent / "backends/nvidia/bin/nvdisasm", cubin], text=True
-    )
+    code = sass(program)
     for instruction in (
         "UTCHMMA.2CTA",
         "UTCBAR.2CTA.MULTICAST",

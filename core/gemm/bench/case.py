@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from gemm.cli.kit import parse_dtype, parse_layout
 from gemm.dtypes import DType
 from gemm.errors import InvalidInput
 from gemm.layout import Layout, Order
-from gemm.problem import Scale
+from gemm.problem import Options, Problem, Scale, folded_problem
 from gemm.spec import ACTIVATIONS, Operand, Precision, block_counts
 
 #: Of a block-scaled case, as DeepSeek-V3 has them.
@@ -115,6 +115,17 @@ class Case:
         if self.experts:
             found["offsets"] = Operand(DType.int32, Layout.dense((self.experts,)))
         return found
+
+    def problem(self, out_dtype: DType | None = None, precision: Precision | None = None) -> Problem:
+        """As `matmul` would see it, perhaps with another output type or precision."""
+        a, b, d = self.operands
+        operands = {"a": a, "b": b, "d": replace(d, dtype=out_dtype or d.dtype)} | self.extras
+        if self.bias:
+            operands["bias"] = replace(operands["bias"], dtype=operands["d"].dtype)
+        options = replace(Options(**self.options), precision=precision or self.precision)
+        if self.block_scaled:
+            options = replace(options, block_a=BLOCKS["scale_a"], block_b=BLOCKS["scale_b"])
+        return folded_problem(operands, options)
 
     @property
     def bytes(self) -> int:

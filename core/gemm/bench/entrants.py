@@ -5,18 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from gemm.api import Plan, plan
 from gemm.arrays.device_array import DeviceArray
-from gemm.bench.case import BLOCKS, Case, with_blocks
+from gemm.bench.case import Case, with_blocks
 from gemm.bench.rotation import check_room
 from gemm.config import Fixed, typed_fields
 from gemm.contract import Backend, Device, progress
 from gemm.dispatch import check_declared
 from gemm.errors import DeviceError, GemmError, OutOfMemory, Unsupported
-from gemm.problem import Options, folded_problem
 from gemm.spec import Spec
 from gemm.tuning import tuned_config
 
@@ -39,12 +38,7 @@ class Entrant:
 
     def spec(self, case: Case) -> Spec:
         """What the backend is given for the case."""
-        operands = dict(zip("abd", case.operands, strict=True))
-        options = Options(**case.options)
-        if case.block_scaled:
-            options = replace(options, block_a=BLOCKS["scale_a"], block_b=BLOCKS["scale_b"])
-        problem = folded_problem(operands | case.extras, options)
-        return problem.limited_to(self.backend.capabilities.batch_axes).spec
+        return case.problem().limited_to(self.backend.capabilities.batch_axes).spec
 
     def build(self, cases: Sequence[Case], outputs: int) -> list[Field]:
         """Every plan, for races with so many outputs. Loading a kernel during one could stall the device."""

@@ -30,6 +30,11 @@ DTypeName = Annotated[
 LayoutName = Annotated[
     str | None, typer.Option("--layout", metavar="rc|rr|cr|cc", help="A's and B's order. By default rc.")
 ]
+Bias = Annotated[bool, typer.Option("--bias", help="With a bias.")]
+Activation = Annotated[str, typer.Option(metavar="NAME", help="relu, gelu, gelu_tanh or silu.")]
+BlockScaled = Annotated[bool, typer.Option("--block-scaled", help="FP8 in blocks of 128.")]
+Experts = Annotated[int, typer.Option(metavar="G", min=0, help="For grouped_matmul.")]
+BatchInvariant = Annotated[bool, typer.Option("--batch-invariant", help="In that mode.")]
 Rounds = Annotated[int, typer.Option(min=ROUNDS, max=10_000, metavar="N", help="Rounds in each race.")]
 
 

@@ -20,6 +20,8 @@ Command = Callable[..., None]
 BUILT_IN = {
     "run": "gemm.cli.run:run",
     "backends": "gemm.cli.backends:backends",
+    "explain": "gemm.cli.explain:explain",
+    "doctor": "gemm.cli.doctor:doctor",
     "bench": "gemm.bench.command:bench",
     "tune": "gemm.bench.tune:tune",
     "warm": "gemm.cli.warm:warm",
@@ -56,7 +58,7 @@ def _app(first_word: str) -> typer.Typer:
     elif first_word != "--version":
         for name, path in BUILT_IN.items():
             app.command(name)(pkgutil.resolve_name(path))
-        for name, command in _plugin_commands():
+        for name, command in plugin_commands(lambda complaint: note(f"warning: {complaint}")):
             app.command(name)(command)
     return app
 
@@ -68,7 +70,7 @@ def _empty_app() -> typer.Typer:
     )
 
 
-def _plugin_commands() -> Iterator[tuple[str, Command]]:
+def plugin_commands(complain: Callable[[str], None]) -> Iterator[tuple[str, Command]]:
     """The plugins' commands. One that is broken, or whose name is taken, is reported and left out."""
     taken = set(BUILT_IN)
     for hook in registry().manager.hook.gemm_commands.get_hookimpls():
@@ -77,11 +79,11 @@ def _plugin_commands() -> Iterator[tuple[str, Command]]:
             for name, command in commands.items():
                 _check_command(name, command)
         except (Exception, SystemExit) as error:
-            note(f"warning: plugin {hook.plugin_name}'s commands failed: {type(error).__name__}: {error}")
+            complain(f"plugin {hook.plugin_name}'s commands failed: {type(error).__name__}: {error}")
             continue
         for name, command in commands.items():
             if name in taken:
-                note(f"warning: plugin {hook.plugin_name}'s command {name} is left out: the name is taken")
+                complain(f"plugin {hook.plugin_name}'s command {name} is left out: the name is taken")
             else:
                 taken.add(name)
                 yield name, command

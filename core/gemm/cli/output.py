@@ -49,6 +49,11 @@ def table(rows: Iterable[Sequence[object]], right: Collection[int] = ()) -> str:
     return "\n".join("  ".join(row).rstrip() for row in padded)
 
 
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:.4g} {unit}"
+
+
 def json_text(report: object) -> str:
     """Strict JSON, in which NaN and infinities are null. It takes dataclasses, NumPy values and paths."""
     return json.dumps(_plain(report), indent=2, allow_nan=False)

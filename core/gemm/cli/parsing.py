@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from typing import Any
 
-from gemm.dtypes import INPUTS, DType
+from gemm.dtypes import INPUTS, OUTPUTS, DType
 from gemm.errors import InvalidInput
 from gemm.spec import Precision
 
@@ -58,3 +59,17 @@ def parse_layout(text: str) -> str:
             "A's order and then B's, row- or column-major (x @ W.T is rc)"
         )
     return letters
+
+
+def parse_name(text: str | None) -> Any:
+    """An activation or a precision. The spec checks it, once it is spelled as the spec does."""
+    name = (text or "none").strip().lower().replace("-", "_")
+    return None if name == "none" else name
+
+
+def parse_output_dtype(text: str | None) -> DType | None:
+    try:
+        return None if text is None else DType.parse(text)
+    except InvalidInput:
+        known = ", ".join(map(str, OUTPUTS))
+        raise InvalidInput(f"unknown output dtype {text!r}; choose from {known}") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from gemm.config import fixed_fields
@@ -58,3 +59,8 @@ def placements(device: str | None = None, config: str | None = None) -> list[Pla
         why = "; ".join(reasons) or where_backends_run()
         raise Unsupported(f"no backend runs on {devices[0] if device else 'this machine'}: {why}")
     return found
+
+
+def as_options(refusal: str) -> str:
+    """A backend's advice is written for Python."""
+    return re.sub(r'\bprecision="(\w+)"', r"--precision \1", refusal)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import re
 from typing import Annotated, Any
 
 import typer
@@ -14,9 +13,10 @@ from gemm.cli import kit
 from gemm.cli.array_files import check_output, write_array
 from gemm.cli.execution import execute, plan_job
 from gemm.cli.job import Job, Request, Shape, make_job
+from gemm.cli.parsing import parse_name, parse_output_dtype
+from gemm.cli.placement import as_options
 from gemm.cli.run_report import make_report, report_text
 from gemm.contract import Device
-from gemm.dtypes import OUTPUTS
 from gemm.problem import Options
 
 _GPU_SHAPE = (4096, 4096, 4096)
@@ -89,7 +89,9 @@ def run(
         transpose_b=transpose_b,
         alpha=alpha,
         beta=beta,
-        options=Options(_name(activation), _output_type(out_dtype), _name(precision) or implied_precision),
+        options=Options(
+            parse_name(activation), parse_output_dtype(out_dtype), parse_name(precision) or implied_precision
+        ),
     )
     if out is not None:
         check_output(out)
@@ -120,7 +122,7 @@ def _first_that_takes(
         try:
             plan = plan_job(job, placement, config)
         except gemm.Unsupported as refusal:
-            refusals.append(_as_options(str(refusal)))
+            refusals.append(as_options(str(refusal)))
             continue
         for reason in dict.fromkeys(refusals):
             kit.note(f"passed over a faster backend: {reason}")
@@ -128,27 +130,8 @@ def _first_that_takes(
     raise gemm.Unsupported("; ".join(dict.fromkeys(refusals)))
 
 
-def _as_options(refusal: str) -> str:
-    """A backend's advice is written for Python."""
-    return re.sub(r'\bprecision="(\w+)"', r"--precision \1", refusal)
-
-
 def _default_shape(device: Device) -> Shape:
     return _EMULATED_SHAPE if device.emulated else _CPU_SHAPE if device.name == "cpu" else _GPU_SHAPE
-
-
-def _name(text: str | None) -> Any:
-    """The spec checks the name, once it is spelled as the spec does."""
-    name = (text or "none").strip().lower().replace("-", "_")
-    return None if name == "none" else name
-
-
-def _output_type(text: str | None) -> gemm.DType | None:
-    try:
-        return None if text is None else gemm.DType.parse(text)
-    except gemm.InvalidInput:
-        known = ", ".join(map(str, OUTPUTS))
-        raise gemm.InvalidInput(f"unknown output dtype {text!r}; choose from {known}") from None
 
 
 def _check_is_no_input(out: str, job: Job) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import gemm
 from gemm.cli.execution import Outcome
 from gemm.cli.job import Job
-from gemm.cli.output import table
+from gemm.cli.output import duration, table
 from gemm.config import config_text
 from gemm.contract import Device, Roofline
 
@@ -117,12 +117,11 @@ def _speed(report: Report) -> str:
         return "not measured, since the run was emulated"
     if not (seconds := report["seconds"]):
         return ""
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
     tflops = report["tflops"]
     rate = f"{tflops:.4g} TFLOP/s" if tflops >= 1 else f"{tflops * 1e3:.4g} GFLOP/s"
     share = report["roofline_share"]
     roofline = f"{share:.0%} of the {report['roofline_limit']} roofline" if share else "no roofline is known"
-    return f"{seconds * scale:.4g} {unit}, {rate}, {roofline}"
+    return f"{duration(seconds)}, {rate}, {roofline}"
 
 
 def _saved(report: Report) -> str:

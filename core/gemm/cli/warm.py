@@ -15,17 +15,19 @@ from gemm.bench.suite import read_suite
 from gemm.cli import kit
 from gemm.contract import cache_folder
 
+REPORT_VERSION = 1
+
 
 def warm(
     suite: options.Suite = None,
     shapes: options.Shapes = None,
     dtype: options.DTypeName = None,
     layout: options.LayoutName = None,
-    bias: Annotated[bool, typer.Option("--bias", help="The layers add a bias.")] = False,
-    activation: Annotated[str, typer.Option(metavar="NAME", help="relu, gelu, gelu_tanh or silu.")] = "",
-    block_scaled: Annotated[bool, typer.Option("--block-scaled", help="FP8 in blocks of 128.")] = False,
-    experts: Annotated[int, typer.Option(metavar="G", min=0, help="For grouped_matmul.")] = 0,
-    batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="For that mode.")] = False,
+    bias: options.Bias = False,
+    activation: options.Activation = "",
+    block_scaled: options.BlockScaled = False,
+    experts: options.Experts = 0,
+    batch_invariant: options.BatchInvariant = False,
     backend: options.BackendName = None,
     device: Annotated[
         str | None, typer.Option(metavar="NAME", help="cpu, cuda:N, musa:N or emulator.")
@@ -57,7 +59,16 @@ def warm(
         layers = [_warm(case, placements) for case in cases]
     seconds = time.perf_counter() - start
     if as_json:
-        kit.say(kit.json_text({"layers": layers, "seconds": seconds, "cache": str(cache_folder())}))
+        kit.say(
+            kit.json_text(
+                {
+                    "version": REPORT_VERSION,
+                    "layers": layers,
+                    "seconds": seconds,
+                    "cache": str(cache_folder()),
+                }
+            )
+        )
         return
     rows = [[x["shape"], x["type"], x["backend"], x["device"], str(len(x["kernels"]))] for x in layers]
     kit.say(kit.table([["up to MxNxK", "type", "backend", "device", "kernels"], *rows], right=[4]))

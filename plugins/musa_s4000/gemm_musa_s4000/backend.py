@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 from gemm import DType, Spec, Unsupported
 from gemm.contract import Backend, Capabilities, Device, Kernel
-from gemm_musa_s4000.config import Config, check, configs
-from gemm_musa_s4000.device import MusaDevice, open_musa
-from gemm_musa_s4000.launches import KERNELS, STAND_IN, launch_for, through_stand_in
+from gemm.diagnostics import Explanation, Finding, Resources, Tiling
+from gemm_musa_s4000.config import STEP_K, Config, check, configs, cost, tiles
+from gemm_musa_s4000.device import S4000, S4000_PROCESSORS, MusaDevice, open_musa
+from gemm_musa_s4000.launches import launch_for, through_stand_in
 from gemm_musa_s4000.pymusa import compiler
 from gemm_musa_s4000.variants import VARIANTS, variants_of
-from gemm_nvidia_common import NvidiaDevice, open_cuda, sources_digest
+from gemm_nvidia_common import NvidiaDevice, open_cuda
+from gemm_nvidia_common.backend import FLOATS, fingerprint_with_common
 
-_FLOATS = (DType.fp16, DType.bf16, DType.fp32)
 #: The stand-in needs mma.sync and cp.async.
 _STAND_IN_CAPABILITY = (8, 0)
 #: So few that a product small enough to emulate still takes the largest tile.
@@ -33,7 +33,7 @@ class Musa(Backend):
     priority = 10
     evidence = "other hardware"
     capabilities = Capabilities(
-        dtypes=dict.fromkeys((DType.fp16, DType.bf16), _FLOATS),
+        dtypes=dict.fromkeys((DType.fp16, DType.bf16), FLOATS),
         features=frozenset({"c", "bias", "scale", "relu", "gelu", "gelu_tanh", "silu"}),
         batch_axes=2,
     )
@@ -57,9 +57,7 @@ class Musa(Backend):
         return isinstance(device, MusaDevice)
 
     def configs(self, spec: Spec, device: Device, fixed: Mapping[str, Any]) -> list[Config]:
-        if isinstance(device, MusaDevice):
-            return configs(spec, device.processors, fixed)
-        return configs(spec, cast(NvidiaDevice, device).card.sm_count, fixed)
+        return configs(spec, _processors(device), fixed)
 
     def build(self, spec: Spec, config: Config, device: Device) -> Kernel:
         check(config, spec)
@@ -78,6 +76,32 @@ class Musa(Backend):
         return Kernel(launch.program.entry, gpu.prepare([launch]), variants_of(spec, config))
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(
-            (super().fingerprint() + sources_digest(KERNELS, STAND_IN)).encode()
-        ).hexdigest()
+        return fingerprint_with_common(self)
+
+    def cards(self) -> Mapping[str, Device]:
+        return {"s4000": S4000}
+
+    def cost(self, spec: Spec, config: Config, device: Device) -> float:
+        return cost(spec, config, _processors(device))
+
+    def explain(self, spec: Spec, config: Config, device: Device) -> Explanation:
+        from gemm_nvidia_common.listings import resources
+
+        launch = launch_for(spec, config)
+        if device.name.startswith("musa"):  # mcc reports no registers
+            used = Resources(launch.program.entry, launch.grid[0], config.threads, 1, launch.shared_bytes)
+        else:
+            used = resources(through_stand_in(launch, cast(NvidiaDevice, device).card))
+        tiling = Tiling((config.tile, config.tile, STEP_K), tiles(spec, config), _processors(device))
+        return Explanation(used.name, variants_of(spec, config), 0, tiling, [used])
+
+    def diagnose(self) -> Iterator[Finding]:
+        from gemm_musa_s4000.doctor import findings
+
+        return findings()
+
+
+def _processors(device: Device) -> int:
+    if isinstance(device, MusaDevice):
+        return device.processors
+    return S4000_PROCESSORS if device is S4000 else cast(NvidiaDevice, device).card.sm_count

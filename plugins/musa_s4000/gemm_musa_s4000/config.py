@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from gemm import DType, Operand, Spec, Unsupported
+from gemm import DType, Operand, Spec
 from gemm_nvidia_common import ceil_div
+from gemm_nvidia_common.choices import cheapest, rule_checker
+
+_require = rule_checker("musa")
 
 #: Each side of tile, and its relative speed. Published kernels of 256 and 128 ran at 74 and 54 TFLOPS.
 TILES = {256: 1.0, 128: 0.72, 64: 0.4}
@@ -52,36 +55,36 @@ def is_k_major(by_k: Operand) -> bool:
 
 def configs(spec: Spec, processors: int, fixed: Mapping[str, Any]) -> list[Config]:
     """Best first, by the waves that each needs. Asynchronous copies come last, as the least attested."""
-    found, refusal = [], None
-    for tile, mma, stages in itertools.product(TILES, ("wmma", "builtin"), (1, 2)):
-        fields: dict[str, Any] = {"tile": tile, "mma": mma, "stages": stages, "tuned": True, **fixed}
-        config = Config(**{"band": _BAND_LINES // max(fields["tile"], 1), **fields})
-        try:
-            check(config, spec)
-            found.append(config)
-        except Unsupported as error:
-            refusal = refusal or error
-    if refusal and not found:
-        raise refusal
 
-    def rank(config: Config) -> tuple[int, float]:
-        tiles = math.prod((ceil_div(spec.m, config.tile), ceil_div(spec.n, config.tile), *spec.batch))
-        return config.stages, ceil_div(tiles, processors) * config.tile**2 / TILES[config.tile]
+    def priced(fields: Mapping[str, Any]) -> Iterator[tuple[Config, float]]:
+        check(config := Config(**{"band": _BAND_LINES // max(fields["tile"], 1), **fields}), spec)
+        yield config, cost(spec, config, processors)
 
-    return sorted(dict.fromkeys(found), key=rank)
+    drafts = itertools.product(TILES, ("wmma", "builtin"), (1, 2))
+    found = cheapest(
+        ({"tile": t, "mma": mma, "stages": s, "tuned": True, **fixed} for t, mma, s in drafts), priced
+    )
+    return sorted(found, key=lambda config: config.stages)
+
+
+def tiles(spec: Spec, config: Config) -> int:
+    return math.prod((ceil_div(spec.m, config.tile), ceil_div(spec.n, config.tile), *spec.batch))
+
+
+def cost(spec: Spec, config: Config, processors: int) -> float:
+    return ceil_div(tiles(spec, config), processors) * config.tile**2 / TILES[config.tile]
 
 
 def check(config: Config, spec: Spec) -> None:
     """The one legality check."""
     fits_wmma = spec.a.dtype is DType.fp16 and is_k_major(spec.a) and is_k_major(spec.b.transposed())
-    rules = {
-        "tile is 256, 128 or 64": config.tile in TILES,
-        "stages is 1 or 2": config.stages in (1, 2),
-        "band is at least 1": config.band >= 1,
-        "wmma takes only fp16 in layout rc; mma=builtin takes the rest": config.mma == "builtin" or fits_wmma,
-        "two padded stages of that tile do not fit; mma=builtin needs no padding": config.shared_bytes
-        <= _SHARED_BYTES,
-    }
-    for rule, holds in rules.items():
-        if not holds:
-            raise Unsupported(f"musa cannot use this config: {rule}")
+    _require(config.tile in TILES, "tile is 256, 128 or 64")
+    _require(config.stages in (1, 2), "stages is 1 or 2")
+    _require(config.band >= 1, "band is at least 1")
+    _require(
+        config.mma == "builtin" or fits_wmma, "wmma takes only fp16 in layout rc; mma=builtin takes the rest"
+    )
+    _require(
+        config.shared_bytes <= _SHARED_BYTES,
+        "two padded stages of that tile do not fit; mma=builtin needs no padding",
+    )

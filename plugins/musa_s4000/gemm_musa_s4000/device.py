@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from gemm import OutOfMemory, Unsupported
 from gemm.contract import Buffer, Device, Operands, Roofline
+from gemm.diagnostics import DataSheet
 from gemm_musa_s4000 import pymusa
 from gemm_nvidia_common import Launch, Program
 from gemm_nvidia_common.compiler import KERNELS
@@ -18,6 +19,9 @@ from gemm_nvidia_common.launch import pack
 
 #: Later cards have warps of 32 threads, and earlier ones no MMA.
 CAPABILITY = (2, 2)
+
+S4000 = DataSheet("musa", "MTT S4000", Roofline({"fp16": 100e12, "bf16": 100e12}, 768e9))
+S4000_PROCESSORS = 56
 
 
 def open_musa(name: str) -> MusaDevice:
@@ -48,8 +52,7 @@ class MusaDevice(Device):
     """It works in the primary context, which it shares with torch_musa."""
 
     emulated = False
-    #: The S4000's data sheet.
-    roofline: Roofline | None = Roofline({"fp16": 100e12, "bf16": 100e12}, 768e9)
+    roofline = S4000.roofline
 
     def __init__(self, index: int) -> None:
         self._device = pymusa.Device(index)

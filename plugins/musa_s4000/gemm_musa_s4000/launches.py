@@ -74,7 +74,7 @@ def through_stand_in(launch: Launch, card: Card) -> Launch:
     standing_in = Program(
         STAND_IN / "on_nvidia.cu",
         f"{program.entry}_stand_in",
-        "sm_{}{}".format(*card.capability),
+        card.target,
         (*program.parameters, ("GEMM_SOURCE", f'"{program.source.name}"')),
         includes=(program.source.parent,),
     )

@@ -8,13 +8,13 @@ from gemm import DType, Spec
 from gemm.contract import Variant
 from gemm_musa_s4000.config import STEP_K, Config, is_k_major
 from gemm_musa_s4000.launches import is_aligned
+from gemm_nvidia_common.choices import variants_sharing
 
 
 def _variants(names: str, dtype: DType, tile: int, mma: str, stages: int = 1, **recipe: Any) -> list[Variant]:
-    """Several variants may share one recipe, which spares the conformance suite a compilation."""
-    config = {"tile": tile, "mma": mma, "stages": stages}
-    recipe |= {"m_edges": (tile,), "n_edges": (tile,), "k_edges": (STEP_K, 2 * STEP_K)}
-    return [Variant(name, dtype, config=config, **recipe) for name in names.split()]
+    return variants_sharing(
+        names, dtype, {"tile": tile, "mma": mma, "stages": stages}, (tile, tile, STEP_K), recipe
+    )
 
 
 VARIANTS = (

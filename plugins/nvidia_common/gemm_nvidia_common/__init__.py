@@ -1,6 +1,7 @@
 """What NVIDIA backends share: launches as data, NVRTC and its cache, the devices, and kernel headers."""
 
-from gemm_nvidia_common.compiler import Binary, Program, compile_cubin, compile_ptx, sources_digest
+from gemm_nvidia_common.backend import Design, NvidiaBackend
+from gemm_nvidia_common.compiler import Binary, Program, compile_cubin, compile_ptx
 from gemm_nvidia_common.cuda_device import CudaDevice, open_cuda
 from gemm_nvidia_common.devices import open_nvidia
 from gemm_nvidia_common.epilogue import (
@@ -31,9 +32,11 @@ __all__ = [
     "Binary",
     "Card",
     "CudaDevice",
+    "Design",
     "Launch",
     "Lowered",
     "MapElement",
+    "NvidiaBackend",
     "NvidiaDevice",
     "Product",
     "Program",
@@ -56,7 +59,6 @@ __all__ = [
     "output_map",
     "round_up",
     "schedule_argument",
-    "sources_digest",
     "storable_order",
     "sum_type",
     "wait_parameters",

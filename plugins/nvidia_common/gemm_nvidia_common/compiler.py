@@ -16,6 +16,8 @@ from gemm_nvidia_common import cache
 #: The shared headers. Every kernel can include them, and those beside its own source.
 KERNELS = Path(__file__).parent / "kernels"
 
+_OLDEST_NVRTC = (12, 9)
+
 # Diagnostic 128 is "loop is not reachable", which templates give rise to.
 _OPTIONS = (
     "--std=c++20",
@@ -79,9 +81,16 @@ def nvrtc_version() -> tuple[int, int]:
     return major, minor
 
 
-def sources_digest(*folders: Path) -> str:
-    """A hash of the kernel sources in some folders and of the shared headers."""
-    return hashlib.sha256(repr(sorted(_sources(*folders).items())).encode()).hexdigest()
+def capabilities() -> list[tuple[int, int]]:
+    """Those of the cards that NVRTC can compile for."""
+    return [divmod(number, 10) for number in _nvrtc().nvrtcGetSupportedArchs()[1]]
+
+
+def try_compiling() -> None:
+    """Compile a kernel afresh, which raises if NVRTC is unfit."""
+    _compile(
+        Program(KERNELS / "idle.cu", "gemm_idle", "sm_80"), [*_OPTIONS, "--gpu-architecture=sm_80"], True
+    )
 
 
 @functools.cache
@@ -91,9 +100,11 @@ def _nvrtc() -> Any:
 
         nvrtc.nvrtcVersion()
     except Exception as error:  # the loader's exception types differ between releases
+        raise Unsupported(f"NVRTC cannot be loaded ({error}); `gemm doctor` has the cure") from None
+    if (version := nvrtc.nvrtcVersion()[1:]) < _OLDEST_NVRTC:
         raise Unsupported(
-            f"NVRTC cannot be loaded ({error}); install it with `pip install cuda-bindings nvidia-cuda-nvrtc`"
-        ) from None
+            "NVRTC {}.{} is older than {}.{}; `gemm doctor` has the cure".format(*version, *_OLDEST_NVRTC)
+        )
     return nvrtc
 
 
@@ -108,10 +119,15 @@ def _sources(*folders: Path) -> dict[str, bytes]:
     }
 
 
+@functools.cache
+def _sources_digest(*folders: Path) -> str:
+    return hashlib.sha256(repr(sorted(_sources(*folders).items())).encode()).hexdigest()
+
+
 def _cached(program: Program, assemble: bool) -> tuple[bytes, str]:
     target = program.target if assemble else program.target.replace("sm_", "compute_")
     options = [*_OPTIONS, f"--gpu-architecture={target}", *(["--ptxas-options=-v"] if assemble else [])]
-    digest = sources_digest(program.source.parent, *program.includes)
+    digest = _sources_digest(program.source.parent, *program.includes)
     identity = (nvrtc_version(), options, program.prelude, program.source.name, digest)
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
     if (entry := cache.read(key)) is None:

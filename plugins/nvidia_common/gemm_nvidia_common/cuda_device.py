@@ -21,8 +21,11 @@ from gemm_nvidia_common.launch import Card, Launch, NvidiaDevice
 
 #: Dense operations of one SM in one clock, by compute capability.
 _SM_OPERATIONS = {
+    (8, 0): {"fp16": 2048, "bf16": 2048, "int8": 4096, "tf32": 1024, "fp32": 128, "fp64": 128},
     (9, 0): {"fp16": 4096, "bf16": 4096, "e4m3": 8192, "e5m2": 8192, "int8": 8192, "tf32": 2048}
     | {"fp32": 256, "fp64": 256},
+    (10, 0): {"fp16": 8192, "bf16": 8192, "e4m3": 16384, "e5m2": 16384, "int8": 16384, "tf32": 4096}
+    | {"fp32": 256, "fp64": 128},
 }
 
 
@@ -162,7 +165,7 @@ class CudaDevice(NvidiaDevice):
             return self.card.sm_count * blocks_per_sm
         key = (cluster_size, blocks_per_sm)
         if key not in self._clusters:
-            program = Program(KERNELS / "idle.cu", "gemm_idle", "sm_{}{}".format(*self.card.capability))
+            program = Program(KERNELS / "idle.cu", "gemm_idle", self.card.target)
             shared_bytes = self.card.shared_budget(blocks_per_sm)
             cluster = (cluster_size, 1, 1)
             config = launch_config(Launch(program, cluster, (128, 1, 1), (), cluster, shared_bytes))
@@ -181,7 +184,8 @@ class CudaDevice(NvidiaDevice):
         if program not in self._functions:
             if nvrtc_version()[0] > self._version // 1000:
                 raise Unsupported(
-                    f"the driver supports {self.driver}, and NVRTC is {nvrtc_version()[0]}; update the driver"
+                    f"the driver supports {self.driver}, and NVRTC is {nvrtc_version()[0]}; "
+                    "`gemm doctor` has the cure"
                 )
             cubin = compile_cubin(program).cubin
             attribute = driver().CUfunction_attribute

@@ -7,6 +7,9 @@ from typing import Any
 
 from gemm import DeviceError, OutOfMemory, Unsupported
 
+NOT_INSTALLED = "no NVIDIA driver is installed"
+NO_GPU = "the NVIDIA driver sees no GPU"
+
 
 @functools.cache
 def _start() -> Any | str:
@@ -18,9 +21,9 @@ def _start() -> Any | str:
     try:
         (status,) = bindings.cuInit(0)
     except Exception:  # the loader's exception types differ between releases
-        return "no NVIDIA driver is installed"
+        return NOT_INSTALLED
     if status == bindings.CUresult.CUDA_ERROR_NO_DEVICE:
-        return "the NVIDIA driver sees no GPU"
+        return NO_GPU
     return f"the NVIDIA driver does not start ({status.name})" if status else bindings
 
 

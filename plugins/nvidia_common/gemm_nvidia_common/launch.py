@@ -95,6 +95,10 @@ class Card:
     #: The driver keeps this much of an SM's shared memory for each block.
     reserved_shared_bytes: int = 1024
 
+    @property
+    def target(self) -> str:
+        return "sm_{}{}".format(*self.capability)
+
     def shared_budget(self, blocks_per_sm: int) -> int:
         """The most shared memory that a block can ask for, if so many are to fit on one SM."""
         share = self.shared_bytes_per_sm // blocks_per_sm - self.reserved_shared_bytes

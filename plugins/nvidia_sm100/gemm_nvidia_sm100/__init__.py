@@ -2,53 +2,39 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
 from gemm import DType, Spec, Unsupported
-from gemm.contract import Backend, Capabilities, Device, Kernel, hookimpl
-from gemm_nvidia_common import NvidiaDevice, open_nvidia, sources_digest
-from gemm_nvidia_sm100.candidates import configs
+from gemm.contract import Backend, Capabilities, Device, hookimpl
+from gemm.diagnostics import Tiling
+from gemm_nvidia_common import Design, NvidiaBackend, NvidiaDevice
+from gemm_nvidia_common.backend import CAPABILITIES
+from gemm_nvidia_sm100.candidates import configs, cycles
 from gemm_nvidia_sm100.config import Config
-from gemm_nvidia_sm100.geometry import Geometry
-from gemm_nvidia_sm100.launches import KERNELS, kernel_name, launches
+from gemm_nvidia_sm100.geometry import TILE_M, Geometry
+from gemm_nvidia_sm100.launches import kernel_name, launches
 from gemm_nvidia_sm100.variants import VARIANTS, variants_of
 
 _B200 = (10, 0)
-_FLOATS = (DType.fp16, DType.bf16, DType.fp32)
 
 
-class Sm100(Backend):
+class Sm100(NvidiaBackend):
     name = "sm100"
     contract = 1
     description = "NVIDIA Blackwell: tcgen05 in pairs of blocks"
     aliases = ("sm100a", "sm103", "blackwell")
-    device_kinds = ("cuda", "emulator")
     priority = 100
     evidence = "emulated"
-    capabilities = Capabilities(
-        dtypes={
-            **dict.fromkeys((*_FLOATS, DType.e4m3, DType.e5m2), _FLOATS),
-            DType.int8: (DType.int32, *_FLOATS),
-        },
-        features=frozenset(
-            {"c", "bias", "scale", "relu", "gelu", "gelu_tanh", "silu", "mixed_fp8", "tf32", "fast"}
-        ),
-        batch_axes=2,
-    )
+    capabilities = CAPABILITIES
     config_type = Config
     variants = VARIANTS
+    needs = "a B200 or B300"
+    emulated_capability = _B200
 
-    def open(self, device: str) -> Device:
-        opened = open_nvidia(device, _B200)
-        major, minor = opened.card.capability
-        if major != _B200[0]:
-            raise Unsupported(
-                f"sm100 needs a B200 or B300, and {device} ({opened.description}) is sm_{major}{minor}"
-            )
-        return opened
+    def takes(self, capability: tuple[int, int]) -> bool:
+        return capability[0] == _B200[0]
 
     def capabilities_on(self, device: Device) -> Capabilities:
         if cast(NvidiaDevice, device).card.capability == _B200:
@@ -69,22 +55,24 @@ class Sm100(Backend):
             )
         return configs(spec, cast(NvidiaDevice, device), fixed)
 
-    def build(self, spec: Spec, config: Config, device: Device) -> Kernel:
-        if device.emulated:
-            from gemm_nvidia_common.emulated import check_emulable
-
-            check_emulable(spec)
+    def cost(self, spec: Spec, config: Config, device: Device) -> float:
         gpu = cast(NvidiaDevice, device)
-        geometry = Geometry.of(spec, gpu.card, vars(config))
-        return Kernel(
-            kernel_name(geometry) if spec.k else "sm100_finish",
-            gpu.prepare(launches(spec, geometry)),
+        return cycles(Geometry.of(spec, gpu.card, vars(config)), gpu)
+
+    def design(self, spec: Spec, config: Config, device: NvidiaDevice) -> Design:
+        geometry = Geometry.of(spec, device.card, vars(config))
+        tile, blocks = (
+            (config.tile_n, TILE_M) if config.swap else (TILE_M, config.tile_n),
+            geometry.cluster_blocks,
+        )
+        at_once = device.resident_clusters(blocks, 1) * blocks
+        return Design(
+            kernel_name(geometry),
+            launches(spec, geometry),
             variants_of(geometry),
             geometry.lowered.scratch_bytes,
+            Tiling((*tile, geometry.a.slab_k), geometry.jobs * blocks, at_once, config.parts),
         )
-
-    def fingerprint(self) -> str:
-        return hashlib.sha256((super().fingerprint() + sources_digest(KERNELS)).encode()).hexdigest()
 
 
 @hookimpl

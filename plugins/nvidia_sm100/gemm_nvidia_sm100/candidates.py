@@ -12,6 +12,7 @@ from typing import Any
 
 from gemm import Spec, Unsupported
 from gemm_nvidia_common import NvidiaDevice, ceil_div
+from gemm_nvidia_common.choices import cheapest
 from gemm_nvidia_common.lowering import MAX_PARTIAL_BYTES, partial_bytes
 from gemm_nvidia_common.panels import SWIZZLE_BYTES
 from gemm_nvidia_sm100.config import Config
@@ -34,18 +35,11 @@ _TRAFFIC = 0.1
 _SHARPNESS = 6
 
 
-def configs(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any], count: int = 24) -> list[Config]:
-    times: dict[Config, float] = {}
-    refusal = None
-    for fields in _searched(fixed):
-        try:
-            for geometry in _with_parts(spec, device, fields):
-                times[geometry.config] = _cycles(geometry, device)
-        except Unsupported as error:
-            refusal = refusal or error
-    if refusal and not times:
-        raise refusal
-    return sorted(times, key=times.__getitem__)[:count]
+def configs(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> list[Config]:
+    return cheapest(
+        _searched(fixed),
+        lambda fields: ((one.config, cycles(one, device)) for one in _with_parts(spec, device, fields)),
+    )
 
 
 def _searched(fixed: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -69,7 +63,7 @@ def _with_parts(spec: Spec, device: NvidiaDevice, fields: Mapping[str, Any]) -> 
             yield Geometry.of(spec, device.card, {**fields, "parts": parts})
 
 
-def _cycles(geometry: Geometry, device: NvidiaDevice) -> float:
+def cycles(geometry: Geometry, device: NvidiaDevice) -> float:
     config, spec, a, b = geometry.config, geometry.spec, geometry.a, geometry.b
     waves = ceil_div(geometry.jobs, device.resident_clusters(geometry.cluster_blocks, 1))
     steps = waves * ceil_div(geometry.steps, config.parts)
@@ -86,6 +80,6 @@ def _cycles(geometry: Geometry, device: NvidiaDevice) -> float:
         streamed / dram,
         waves * store,
     )
-    overlapped: float = sum(cycles**_SHARPNESS for cycles in resources) ** (1 / _SHARPNESS)
+    overlapped: float = sum(time**_SHARPNESS for time in resources) ** (1 / _SHARPNESS)
     finish = _LAUNCH + spec.d.layout.size * spec.d.dtype.itemsize / dram
     return overlapped + _TRAFFIC * steps * loaded / _L2 + store + (config.parts > 1) * finish

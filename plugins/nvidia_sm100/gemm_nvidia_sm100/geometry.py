@@ -7,11 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gemm import DType, Spec, Unsupported
+from gemm import DType, Spec
 from gemm_nvidia_common import Card, Lowered, ceil_div, lower
+from gemm_nvidia_common.choices import rule_checker
 from gemm_nvidia_common.panels import SWIZZLE_BYTES, Panel
 from gemm_nvidia_common.slices import store_paths
 from gemm_nvidia_sm100.config import Config
+
+_require = rule_checker("sm100")
 
 THREADS = 224
 TILE_M = 128
@@ -141,8 +144,3 @@ def _check_shape(config: Config, spec: Spec) -> None:
     )
     _require(not config.pair or config.cluster_m > 1, "a pair needs a cluster_m of 2 or 4")
     _require(config.parts >= 1, "parts is at least 1")
-
-
-def _require(holds: bool, rule: str) -> None:
-    if not holds:
-        raise Unsupported(f"sm100 cannot use this config: {rule}")

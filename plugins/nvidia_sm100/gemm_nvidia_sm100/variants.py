@@ -6,6 +6,7 @@ from typing import Any
 
 from gemm import DType
 from gemm.contract import Variant
+from gemm_nvidia_common.choices import variants_sharing
 from gemm_nvidia_common.panels import SWIZZLE_BYTES
 from gemm_nvidia_common.slices import output_order
 from gemm_nvidia_sm100.geometry import TILE_M, Geometry
@@ -25,19 +26,9 @@ _SINGLE: dict[str, Any] = {"pair": False, "cluster_m": 1}
 
 
 def _variants(names: str, dtype: DType = DType.bf16, *, recipe: Any = None, **fields: Any) -> list[Variant]:
-    """Several variants may share one recipe, which spares the conformance suite a compilation."""
     config = _BASE | fields
     step_k = config["parts"] * SWIZZLE_BYTES // dtype.itemsize
-    down, along = (
-        tuple(sorted({side, side * config[count]}))
-        for side, count in ((TILE_M, "cluster_m"), (config["tile_n"], "cluster_n"))
-    )
-    edges: dict[str, Any] = {
-        "m_edges": along if config["swap"] else down,
-        "n_edges": down if config["swap"] else along,
-        "k_edges": (step_k, step_k * config["stages"]),
-    }
-    return [Variant(name, dtype, config=config, **edges, **(recipe or {})) for name in names.split()]
+    return variants_sharing(names, dtype, config, (TILE_M, config["tile_n"], step_k), recipe)
 
 
 VARIANTS = (

@@ -2,56 +2,40 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
 from gemm import DType, Spec, Unsupported
-from gemm.contract import Backend, Capabilities, Device, Kernel, hookimpl
-from gemm_nvidia_common import NvidiaDevice, open_nvidia, sources_digest
+from gemm.contract import Backend, Capabilities, Device, hookimpl
+from gemm.diagnostics import Tiling
+from gemm_nvidia_common import Design, NvidiaBackend, NvidiaDevice
+from gemm_nvidia_common.backend import CAPABILITIES, FLOATS
 from gemm_nvidia_sm80.candidates import configs, geometry_for
 from gemm_nvidia_sm80.config import Config
+from gemm_nvidia_sm80.cost import estimate
 from gemm_nvidia_sm80.geometry import lowered_for
-from gemm_nvidia_sm80.launches import KERNELS, kernel_name, launches
+from gemm_nvidia_sm80.launches import kernel_name, launches
 from gemm_nvidia_sm80.variants import VARIANTS, variants_of
 
 _OLDEST, _OLDEST_WITH_FP8 = (8, 0), (8, 9)
-_FLOATS = (DType.fp16, DType.bf16, DType.fp32)
-#: How much longer the emulator takes over a product here than with wgmma: on the tensor cores, and without.
-_EMULATION_COSTS = {True: 3, False: 8}
 
 
-class Sm80(Backend):
+class Sm80(NvidiaBackend):
     name = "sm80"
     contract = 1
     description = "NVIDIA Ampere, Ada and later: cp.async and mma.sync, FP32 and FP64"
     aliases = ("ampere", "ada", "sm86", "sm89", "sm120")
-    device_kinds = ("cuda", "emulator")
     priority = 80
     evidence = "other hardware"
-    capabilities = Capabilities(
-        dtypes={
-            **dict.fromkeys((*_FLOATS, DType.e4m3, DType.e5m2), _FLOATS),
-            DType.int8: (DType.int32, *_FLOATS),
-            DType.fp64: (DType.fp64, *_FLOATS),
-        },
-        features=frozenset(
-            {"c", "bias", "scale", "relu", "gelu", "gelu_tanh", "silu", "mixed_fp8", "tf32", "fast"}
-        ),
-        batch_axes=2,
-    )
+    capabilities = replace(CAPABILITIES, dtypes={**CAPABILITIES.dtypes, DType.fp64: (DType.fp64, *FLOATS)})
     config_type = Config
     variants = VARIANTS
+    needs = "sm_80 or later"
+    emulated_capability = _OLDEST_WITH_FP8
 
-    def open(self, device: str) -> Device:
-        opened = open_nvidia(device, _OLDEST_WITH_FP8)
-        if opened.card.capability < _OLDEST:
-            major, minor = opened.card.capability
-            raise Unsupported(
-                f"sm80 needs sm_80 or later, and {device} ({opened.description}) is sm_{major}{minor}"
-            )
-        return opened
+    def takes(self, capability: tuple[int, int]) -> bool:
+        return capability >= _OLDEST
 
     def is_native(self, device: Device) -> bool:
         """Any card but Hopper, which has been its stand-in."""
@@ -71,23 +55,26 @@ class Sm80(Backend):
             raise Unsupported(f"FP8 needs sm_89 or later, which {device.description} is not; convert to bf16")
         return configs(spec, card, fixed)
 
-    def build(self, spec: Spec, config: Config, device: Device) -> Kernel:
-        gpu = cast(NvidiaDevice, device)
-        geometry = geometry_for(spec, gpu.card, vars(config))
-        if device.emulated:
-            from gemm_nvidia_common.emulated import check_emulable
+    def cost(self, spec: Spec, config: Config, device: Device) -> float:
+        return estimate(spec, geometry_for(spec, cast(NvidiaDevice, device).card, vars(config)))
 
-            check_emulable(spec, _EMULATION_COSTS[geometry.traits.on_tensor_cores])
+    def design(self, spec: Spec, config: Config, device: NvidiaDevice) -> Design:
+        geometry = geometry_for(spec, device.card, vars(config))
         lowered = lowered_for(spec, config.parts, config.repack)
-        return Kernel(
-            kernel_name(lowered.product.spec, geometry) if spec.k else "sm80_finish",
-            gpu.prepare(launches(spec, lowered, geometry)),
+        tile, at_once = (
+            (config.tile_m, config.tile_n, geometry.step_k),
+            device.card.sm_count * config.blocks_per_sm,
+        )
+        return Design(
+            kernel_name(lowered.product.spec, geometry),
+            launches(spec, lowered, geometry),
             variants_of(spec, lowered, geometry),
             lowered.scratch_bytes,
+            Tiling(tile, geometry.blocks(spec), at_once, config.parts),
         )
 
-    def fingerprint(self) -> str:
-        return hashlib.sha256((super().fingerprint() + sources_digest(KERNELS)).encode()).hexdigest()
+    def emulation_cost(self, spec: Spec) -> int:
+        return 8 if spec.a.dtype is DType.fp32 and spec.precision != "tf32" else 3
 
 
 @hookimpl

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from gemm import Spec, Unsupported
 from gemm_nvidia_common import Card, ceil_div
+from gemm_nvidia_common.choices import cheapest
 from gemm_nvidia_common.lowering import MAX_PARTIAL_BYTES, partial_bytes
 from gemm_nvidia_sm80.config import Config
 from gemm_nvidia_sm80.cost import estimate
@@ -42,19 +42,11 @@ _PART_STEPS = 4
 _BAND_LINES = 1024
 
 
-def configs(spec: Spec, card: Card, fixed: Mapping[str, Any], count: int = 24) -> list[Config]:
-    times: dict[Config, float] = {}
-    refusal = None
-    for tile, step_bytes in itertools.product(_nearest_tiles(fixed), (128, 64, 32)):
-        fields = {**tile, "step_bytes": step_bytes, **fixed}
-        try:
-            for geometry in _with_parts(spec, card, fields):
-                times[geometry.config] = estimate(spec, geometry)
-        except Unsupported as error:
-            refusal = refusal or error
-    if refusal and not times:
-        raise refusal
-    return sorted(times, key=times.__getitem__)[:count]
+def configs(spec: Spec, card: Card, fixed: Mapping[str, Any]) -> list[Config]:
+    return cheapest(
+        ({**tile, "step_bytes": size, **fixed} for tile in _nearest_tiles(fixed) for size in (128, 64, 32)),
+        lambda fields: ((one.config, estimate(spec, one)) for one in _with_parts(spec, card, fields)),
+    )
 
 
 def geometry_for(spec: Spec, card: Card, fields: Mapping[str, Any]) -> Geometry:

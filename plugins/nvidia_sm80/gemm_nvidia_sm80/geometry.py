@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from gemm import DType, Spec, Unsupported
+from gemm import DType, Spec
 from gemm_nvidia_common import Card, Lowered, ceil_div, lower, round_up, storable_order, sum_type
+from gemm_nvidia_common.choices import rule_checker
 from gemm_nvidia_sm80.config import Config
+
+_require = rule_checker("sm80")
 
 WARP_THREADS = 32
 MAX_STAGES = 8
@@ -178,8 +181,3 @@ class Geometry:
             _require(config.step_bytes in (32, 64, 128), "step_bytes is 32, 64 or 128")
             _require(config.lanes_m in (4, 8), "lanes_m is 4 or 8")
             _require(min(self.lane_tile) >= 4, "a lane needs at least 4 rows and 4 columns")
-
-
-def _require(holds: bool, rule: str) -> None:
-    if not holds:
-        raise Unsupported(f"sm80 cannot use this config: {rule}")

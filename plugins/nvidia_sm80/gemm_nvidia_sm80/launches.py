@@ -31,7 +31,7 @@ _PTX_TYPES = {DType.fp16: "f16", DType.fp32: "tf32", DType.fp64: "f64", DType.in
 
 def launches(spec: Spec, lowered: Lowered, geometry: Geometry) -> list[Launch]:
     """For the card that is present."""
-    target = "sm_{}{}".format(*geometry.card.capability)
+    target = geometry.card.target
     main = functools.partial(_main_launch, lowered, geometry, target)
     return lowered.launches(spec, target, main, geometry.starts_early)
 

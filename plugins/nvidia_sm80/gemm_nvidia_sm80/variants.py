@@ -7,6 +7,7 @@ from typing import Any
 from gemm import DType, Spec
 from gemm.contract import Variant
 from gemm_nvidia_common import Lowered
+from gemm_nvidia_common.choices import variants_sharing
 from gemm_nvidia_sm80.geometry import Geometry
 
 #: It fits the smallest card.
@@ -23,15 +24,9 @@ _BASE: dict[str, Any] = {
 
 
 def _variants(names: str, dtype: DType, *, recipe: Any = None, **fields: Any) -> list[Variant]:
-    """Several variants may share one recipe, which spares the conformance suite a compilation."""
     config = _BASE | fields
     step_k = config["parts"] * config["step_bytes"] // dtype.itemsize
-    edges: dict[str, Any] = {
-        "m_edges": (config["tile_m"],),
-        "n_edges": (config["tile_n"],),
-        "k_edges": (step_k, step_k * config["stages"]),
-    }
-    return [Variant(name, dtype, config=config, **edges, **(recipe or {})) for name in names.split()]
+    return variants_sharing(names, dtype, config, (config["tile_m"], config["tile_n"], step_k), recipe)
 
 
 VARIANTS = (

@@ -2,56 +2,42 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 from gemm import DType, Spec, Unsupported
-from gemm.contract import Backend, Capabilities, Device, Kernel, hookimpl
-from gemm_nvidia_common import NvidiaDevice, open_nvidia, sources_digest
+from gemm.contract import Backend, Device, hookimpl
+from gemm.diagnostics import Tiling
+from gemm_nvidia_common import Design, NvidiaBackend, NvidiaDevice
+from gemm_nvidia_common.backend import CAPABILITIES
 from gemm_nvidia_common.lowering import lower
-from gemm_nvidia_sm90.candidates import configs
+from gemm_nvidia_sm90.candidates import configs, cost
 from gemm_nvidia_sm90.config import Config
 from gemm_nvidia_sm90.defaults import geometry_for
 from gemm_nvidia_sm90.geometry import MAX_EXPERTS, SWIZZLE_BYTES
 from gemm_nvidia_sm90.jobs import Jobs
-from gemm_nvidia_sm90.launches import KERNELS, kernel_name, launches
+from gemm_nvidia_sm90.launches import kernel_name, launches
 from gemm_nvidia_sm90.variants import VARIANTS, variants_of
 
-_CAPABILITY = (9, 0)
-_FLOATS = (DType.fp16, DType.bf16, DType.fp32)
 
-
-class Sm90(Backend):
+class Sm90(NvidiaBackend):
     name = "sm90"
     contract = 1
     description = "NVIDIA Hopper: TMA and wgmma"
     aliases = ("sm90a", "hopper")
-    device_kinds = ("cuda", "emulator")
     priority = 90
     evidence = "hardware"
-    capabilities = Capabilities(
-        dtypes={
-            **dict.fromkeys((*_FLOATS, DType.e4m3, DType.e5m2), _FLOATS),
-            DType.int8: (DType.int32, *_FLOATS),
-        },
-        features=frozenset(
-            {"c", "bias", "scale", "relu", "gelu", "gelu_tanh", "silu", "mixed_fp8", "tf32", "fast"}
-            | {"block_scale", "grouped", "batch_invariant"}
-        ),
-        batch_axes=2,
+    capabilities = replace(
+        CAPABILITIES, features=CAPABILITIES.features | {"block_scale", "grouped", "batch_invariant"}
     )
     config_type = Config
     variants = VARIANTS
+    needs = "a Hopper GPU"
+    emulated_capability = (9, 0)
 
-    def open(self, device: str) -> Device:
-        opened = open_nvidia(device, _CAPABILITY)
-        if opened.card.capability != _CAPABILITY:
-            major, minor = opened.card.capability
-            raise Unsupported(
-                f"sm90 needs a Hopper GPU, and {device} ({opened.description}) is sm_{major}{minor}"
-            )
-        return opened
+    def takes(self, capability: tuple[int, int]) -> bool:
+        return capability == self.emulated_capability
 
     def configs(self, spec: Spec, device: Device, fixed: Mapping[str, Any]) -> Sequence[Config]:
         if spec.a.dtype is DType.fp32 and spec.precision != "tf32":
@@ -66,24 +52,29 @@ class Sm90(Backend):
             raise Unsupported(f"sm90 takes up to {MAX_EXPERTS:,} groups in one call, not {spec.batch[0]:,}")
         return configs(spec, cast(NvidiaDevice, device), fixed)
 
-    def build(self, spec: Spec, config: Config, device: Device) -> Kernel:
-        if device.emulated:
-            from gemm_nvidia_common.emulated import check_emulable
+    def cost(self, spec: Spec, config: Config, device: Device) -> float:
+        return cost(spec, cast(NvidiaDevice, device), config)
 
-            check_emulable(spec)
-        gpu = cast(NvidiaDevice, device)
-        geometry = geometry_for(spec, gpu, vars(config))
+    def design(self, spec: Spec, config: Config, device: NvidiaDevice) -> Design:
+        geometry = geometry_for(spec, device, vars(config))
         lowered = lower(spec, config.swap, config.parts, config.repack)
-        jobs = Jobs.of(lowered.product.spec, geometry, gpu)
-        return Kernel(
-            kernel_name(geometry) if spec.k else "sm90_finish",
-            gpu.prepare(launches(spec, lowered, geometry, jobs)),
+        jobs = Jobs.of(lowered.product.spec, geometry, device)
+        tile = (config.tile_n, config.tile_m) if config.swap else (config.tile_m, config.tile_n)
+        resident = device.resident_clusters(geometry.cluster_blocks, config.blocks_per_sm)
+        tiling = Tiling(
+            (*tile, geometry.step_k),
+            tiles=(jobs.whole_tiles + jobs.cut_tiles) * geometry.cluster_blocks,
+            at_once=resident * geometry.cluster_blocks,
+            ranges=config.split * config.parts,
+            shares_last_wave=jobs.cut_tiles > 0,
+        )
+        return Design(
+            kernel_name(geometry),
+            launches(spec, lowered, geometry, jobs),
             variants_of(spec, lowered, geometry),
             lowered.scratch_bytes + jobs.scratch_bytes,
+            tiling,
         )
-
-    def fingerprint(self) -> str:
-        return hashlib.sha256((super().fingerprint() + sources_digest(KERNELS)).encode()).hexdigest()
 
 
 @hookimpl

@@ -13,6 +13,7 @@ import numpy as np
 
 from gemm import Spec, Unsupported
 from gemm_nvidia_common import Card, NvidiaDevice, ceil_div, round_up
+from gemm_nvidia_common.choices import LISTED
 from gemm_nvidia_common.lazy_list import LazyList
 from gemm_nvidia_common.lowering import MAX_PARTIAL_BYTES, lower
 from gemm_nvidia_sm90.config import Config
@@ -41,11 +42,17 @@ _SUM_BYTES = 4
 _DRAM_BYTES_PER_SECOND = 3.35e12
 
 
-def configs(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any], count: int = 24) -> Sequence[Config]:
-    return LazyList(_legal(spec, device, with_required(spec, fixed), count))
+def configs(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Sequence[Config]:
+    return LazyList(_legal(spec, device, with_required(spec, fixed)))
 
 
-def _legal(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any], count: int) -> Iterator[Config]:
+def cost(spec: Spec, device: NvidiaDevice, config: Config) -> float:
+    """In µs. A tiling that the search would not have offered has none."""
+    (search,) = _searches(spec, vars(config))
+    return float(min(_timed(search, device)[:, 0], default=math.nan))
+
+
+def _legal(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Iterator[Config]:
     found, refusal = 0, None
     for fields in _ranked(spec, device, fixed):
         try:
@@ -53,7 +60,7 @@ def _legal(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any], count: in
         except Unsupported as error:
             refusal = refusal or error
         else:
-            if (found := found + 1) == count:
+            if (found := found + 1) == LISTED:
                 return
     if refusal and not found:
         raise refusal
@@ -63,6 +70,11 @@ def _legal(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any], count: in
 
 def _ranked(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """The searched fields of each candidate, with the fixed ones, in order of estimated time."""
+    for swapped, *values in _ranking(_searches(spec, fixed), device):
+        yield {"swap": bool(swapped), **dict(zip(_SEARCHED, map(int, values), strict=True)), **fixed}
+
+
+def _searches(spec: Spec, fixed: Mapping[str, Any]) -> tuple[_Search, ...]:
     # Sizes that make the same tiles share a ranking, since a server meets ever new ones.
     rows = round_up(spec.m, _TILE_STEP) if spec.m > MMA_ROWS and spec.a.layout.order == "r" else spec.m
     loads = likely_loads(rows, spec.batch[0]) if spec.offsets else [(rows, math.prod(spec.batch))]
@@ -76,8 +88,7 @@ def _ranked(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Itera
             )
             whole_k = {"parts": 1} if spec.batch else {}
             searches.append(_Search(sizes, traits, tuple({**whole_k, **fixed, "swap": swap}.items())))
-    for swapped, *values in _ranking(tuple(searches), device):
-        yield {"swap": bool(swapped), **dict(zip(_SEARCHED, map(int, values), strict=True)), **fixed}
+    return tuple(searches)
 
 
 class _Search(NamedTuple):

@@ -8,14 +8,17 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from gemm import DType, Spec, Unsupported
+from gemm import DType, Spec
 from gemm.contract import Order
 from gemm_nvidia_common import Card, ceil_div, round_up
+from gemm_nvidia_common.choices import rule_checker
 from gemm_nvidia_common.epilogue import terms
 from gemm_nvidia_common.panels import SWIZZLE_BYTES as SWIZZLE_BYTES
 from gemm_nvidia_common.panels import Panel
 from gemm_nvidia_common.slices import SLICE_BYTES, output_order, store_paths
 from gemm_nvidia_sm90.config import Config, Store
+
+_require = rule_checker("sm90")
 
 WARP_THREADS = 32
 WARPGROUP_THREADS = 128
@@ -317,8 +320,3 @@ def check_shape(config: Config, traits: Traits) -> None:
     _require(1 <= blocks <= MAX_CLUSTER, f"cluster_m × cluster_n × split is 1 to {MAX_CLUSTER}")
     _require(config.parts >= 1, "parts is at least 1")
     _require(config.blocks_per_sm in (1, 2), "blocks_per_sm is 1 or 2")
-
-
-def _require(holds: bool, rule: str) -> None:
-    if not holds:
-        raise Unsupported(f"sm90 cannot use this config: {rule}")

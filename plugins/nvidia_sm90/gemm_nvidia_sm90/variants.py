@@ -6,6 +6,7 @@ from typing import Any
 
 from gemm import DType, Spec
 from gemm.contract import Variant
+from gemm_nvidia_common.choices import variants_sharing
 from gemm_nvidia_common.lowering import Lowered
 from gemm_nvidia_sm90.geometry import SWIZZLE_BYTES, Geometry
 
@@ -27,22 +28,9 @@ _BASE: dict[str, Any] = {
 
 
 def _variants(names: str, dtype: DType = DType.bf16, *, recipe: Any = None, **fields: Any) -> list[Variant]:
-    """Several variants may share one recipe, which spares the conformance suite a compilation."""
     config = _BASE | fields
-    step_k = config["slabs"] * SWIZZLE_BYTES // dtype.itemsize
-    ranges = config["split"] * config["parts"]
-    down, along = (
-        tuple(sorted({config[f"tile_{axis}"], config[f"tile_{axis}"] * config[f"cluster_{axis}"]}))
-        for axis in "mn"
-    )
-    m_edges, n_edges = (along, down) if config["swap"] else (down, along)
-    k_edges = (ranges * step_k, ranges * step_k * config["stages"])
-    return [
-        Variant(
-            name, dtype, config=config, m_edges=m_edges, n_edges=n_edges, k_edges=k_edges, **(recipe or {})
-        )
-        for name in names.split()
-    ]
+    step_k = config["split"] * config["parts"] * config["slabs"] * SWIZZLE_BYTES // dtype.itemsize
+    return variants_sharing(names, dtype, config, (config["tile_m"], config["tile_n"], step_k), recipe)
 
 
 def _using(*features: str) -> dict[str, Any]:

@@ -1,0 +1,73 @@
+"""`gemm explain`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import typer
+
+import gemm
+from gemm.bench import options
+from gemm.bench.case import Case
+from gemm.cli import kit
+from gemm.cli.explain_report import make_report, report_text
+from gemm.cli.parsing import parse_name, parse_output_dtype
+from gemm.cli.selection import Selection, select
+
+
+def _text(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, show_default=False)
+
+
+def explain(
+    shape: Annotated[str, typer.Option(metavar="MxNxK", help="The product's sizes.")] = "4096x4096x4096",
+    batch: Annotated[int, typer.Option(metavar="COUNT", min=1, help="Matrices in a batch.")] = 1,
+    dtype: options.DTypeName = None,
+    out_dtype: Annotated[str | None, _text("TYPE", "fp16, bf16, fp32, fp64 or int32.")] = None,
+    precision: Annotated[str | None, _text("NAME", "tf32 for fp32, or fast for FP8.")] = None,
+    layout: options.LayoutName = None,
+    bias: options.Bias = False,
+    activation: options.Activation = "",
+    block_scaled: options.BlockScaled = False,
+    experts: options.Experts = 0,
+    batch_invariant: options.BatchInvariant = False,
+    backend: options.BackendName = None,
+    device: Annotated[str | None, _text("NAME", "cpu, cuda:N, musa:N or emulator.")] = None,
+    card: Annotated[str | None, _text("NAME", "Plan for an absent card, such as h100 or b200.")] = None,
+    config: Annotated[str | None, _text("K=V,...", "Fix fields of the backend's configuration.")] = None,
+    ptx: Annotated[bool, typer.Option("--ptx", help="Print the kernels' PTX instead.")] = False,
+    sass: Annotated[bool, typer.Option("--sass", help="Print the kernels' SASS instead.")] = False,
+    as_json: kit.JsonFlag = False,
+) -> None:
+    """Show the kernel that a product would get, and why. It needs no GPU, and multiplies nothing.
+
+    If a named backend's hardware is absent, it plans for that hardware's data sheet.
+
+    \b
+      gemm explain --shape 16x4096x14336 --card h100
+      gemm explain --backend sm100 --dtype e4m3 --sass
+    """
+    if ptx + sass + as_json > 1:
+        raise gemm.InvalidInput("give only one of --ptx, --sass and --json")
+    if card and device:
+        raise gemm.InvalidInput("give --card for an absent card, or --device for one that is here")
+    features = (bias, activation, block_scaled, experts, batch_invariant)
+    m, n, k = kit.parse_shape(shape)
+    case = Case("", m, n, k, dtype or "bf16", layout or "rc", batch, *features)
+    problem = case.problem(parse_output_dtype(out_dtype), parse_name(precision))
+    selection = select(problem, backend, device, card, config)
+    if ptx or sass:
+        kit.say(_listing(selection, "ptx" if ptx else "sass"))
+        return
+    report = make_report(case, problem, selection)
+    kit.say(kit.json_text(report) if as_json else report_text(report))
+    if selection.device.name == "cpu" and not (backend or device):
+        kit.note("To see a GPU's kernel without one, add --card h100, or --backend with its name.")
+
+
+def _listing(selection: Selection, form: str) -> str:
+    launches = [launch for launch in selection.explanation.launches if form in launch.listings]
+    if not launches:
+        where = f"{selection.backend.name} on {selection.device.description}"
+        raise gemm.Unsupported(f"{where} has no {form.upper()}; try --card h100, or --backend sm100")
+    return "\n".join(launch.listings[form]() for launch in launches)

@@ -1,0 +1,103 @@
+"""The part of a backend that is the same for every NVIDIA architecture."""
+
+from __future__ import annotations
+
+import abc
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+from gemm import DType, Spec, Unsupported
+from gemm.contract import Backend, Capabilities, Device, Kernel, source_digest
+from gemm.diagnostics import Explanation, Finding, Tiling
+from gemm_nvidia_common.data_sheets import SHEETS
+from gemm_nvidia_common.devices import open_nvidia
+from gemm_nvidia_common.launch import Launch, NvidiaDevice
+
+FLOATS = (DType.fp16, DType.bf16, DType.fp32)
+
+#: What the tensor cores of every architecture take, with the shared epilogue.
+CAPABILITIES = Capabilities(
+    dtypes={**dict.fromkeys((*FLOATS, DType.e4m3, DType.e5m2), FLOATS), DType.int8: (DType.int32, *FLOATS)},
+    features=frozenset(
+        {"c", "bias", "scale", "relu", "gelu", "gelu_tanh", "silu", "mixed_fp8", "tf32", "fast"}
+    ),
+    batch_axes=2,
+)
+
+
+@dataclass(frozen=True)
+class Design:
+    """What a configuration comes to for one spec, before anything is compiled."""
+
+    name: str
+    launches: Sequence[Launch]
+    variants: frozenset[str]
+    scratch_bytes: int
+    tiling: Tiling
+
+
+class NvidiaBackend(Backend):
+    """A subclass lists its configurations, and designs the launches for one."""
+
+    device_kinds = ("cuda", "emulator")
+    #: The cards that `takes` accepts, in words.
+    needs: str
+    #: The compute capability that the emulator has by default.
+    emulated_capability: tuple[int, int]
+
+    @abc.abstractmethod
+    def takes(self, capability: tuple[int, int]) -> bool: ...
+
+    @abc.abstractmethod
+    def design(self, spec: Spec, config: Any, device: NvidiaDevice) -> Design: ...
+
+    def emulation_cost(self, spec: Spec) -> int:
+        """How many times as long it takes to emulate as a kernel that uses wgmma."""
+        return 1
+
+    def open(self, device: str) -> Device:
+        opened = open_nvidia(device, self.emulated_capability)
+        if not self.takes(opened.card.capability):
+            raise Unsupported(
+                f"{self.name} needs {self.needs}, and {device} ({opened.description}) is {opened.card.target}"
+            )
+        return opened
+
+    def build(self, spec: Spec, config: Any, device: Device) -> Kernel:
+        if device.emulated:
+            from gemm_nvidia_common.emulated import check_emulable
+
+            check_emulable(spec, self.emulation_cost(spec))
+        design = self.design(spec, config, gpu := cast(NvidiaDevice, device))
+        return Kernel(
+            self._named(spec, design), gpu.prepare(design.launches), design.variants, design.scratch_bytes
+        )
+
+    def fingerprint(self) -> str:
+        return fingerprint_with_common(self)
+
+    def cards(self) -> Mapping[str, Device]:
+        return {name: sheet for name, sheet in SHEETS.items() if self.takes(sheet.card.capability)}
+
+    def explain(self, spec: Spec, config: Any, device: Device) -> Explanation:
+        from gemm_nvidia_common.listings import resources
+
+        design = self.design(spec, config, cast(NvidiaDevice, device))
+        launches = [resources(launch) for launch in design.launches]
+        tiling = design.tiling if spec.k else None
+        return Explanation(self._named(spec, design), design.variants, design.scratch_bytes, tiling, launches)
+
+    def diagnose(self) -> Iterable[Finding]:
+        from gemm_nvidia_common.doctor import findings
+
+        return findings()
+
+    def _named(self, spec: Spec, design: Design) -> str:
+        return design.name if spec.k else f"{self.name}_finish"
+
+
+def fingerprint_with_common(backend: Backend) -> str:
+    """It covers this package too, whose headers and launches are part of the backend's kernels."""
+    return hashlib.sha256((source_digest(type(backend)) + source_digest(Design)).encode()).hexdigest()

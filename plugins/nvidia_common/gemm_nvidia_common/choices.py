@@ -1,0 +1,58 @@
+"""Checking and ranking configurations, and declaring the variants that they lead to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from gemm import DType, Unsupported
+from gemm.contract import Variant
+
+Config = TypeVar("Config")
+Fields = Mapping[str, Any]
+
+#: A backend lists this many configurations, for `gemm tune` to try.
+LISTED = 24
+
+
+def rule_checker(backend: str) -> Callable[[bool, str], None]:
+    def require(holds: bool, rule: str) -> None:
+        if not holds:
+            raise Unsupported(f"{backend} cannot use this config: {rule}")
+
+    return require
+
+
+def cheapest(
+    drafts: Iterable[Fields], priced: Callable[[Fields], Iterable[tuple[Config, float]]]
+) -> list[Config]:
+    """The configurations that the drafts lead to, by cost. If all are refused, so is the whole."""
+    costs: dict[Config, float] = {}
+    refusal = None
+    for draft in drafts:
+        try:
+            costs.update(priced(draft))
+        except Unsupported as error:
+            refusal = refusal or error
+    if refusal and not costs:
+        raise refusal
+    return sorted(costs, key=costs.__getitem__)[:LISTED]
+
+
+def variants_sharing(
+    names: str, dtype: DType, config: Fields, tile: tuple[int, int, int], recipe: Any
+) -> list[Variant]:
+    """Variants that one recipe reaches, which spares the conformance suite a compilation for each.
+
+    `tile` is in the kernel's own M and N, and its K is one step over every range.
+    """
+    down, along = (
+        tuple(sorted({side, side * config.get(count, 1)}))
+        for side, count in zip(tile, ("cluster_m", "cluster_n"), strict=False)
+    )
+    edges: dict[str, Any] = {
+        "m_edges": along if config.get("swap") else down,
+        "n_edges": down if config.get("swap") else along,
+        "k_edges": (tile[2], tile[2] * max(2, config["stages"])),
+    }
+    return [Variant(name, dtype, config=config, **edges, **(recipe or {})) for name in names.split()]

@@ -1,0 +1,62 @@
+"""What a launch compiles to: its registers, its spills and its code."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import math
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from gemm import Unsupported
+from gemm.diagnostics import Resources
+from gemm_nvidia_common.compiler import Program, compile_cubin, compile_ptx
+from gemm_nvidia_common.launch import Launch
+
+
+def resources(launch: Launch) -> Resources:
+    program = launch.program
+    log = compile_cubin(program).log
+    registers, spilled, static = (
+        int(match[1]) if (match := re.search(pattern, log)) else None
+        for pattern in (r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes smem")
+    )
+    return Resources(
+        program.entry,
+        math.prod(launch.grid),
+        math.prod(launch.block),
+        math.prod(launch.cluster),
+        launch.shared_bytes + (static or 0),
+        registers,
+        spilled,
+        {"ptx": functools.partial(compile_ptx, program), "sass": functools.partial(sass, program)},
+    )
+
+
+def sass(program: Program) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "kernel.cubin")).write_bytes(compile_cubin(program).cubin)
+        done = subprocess.run(
+            [_nvdisasm(), "--print-code", path], capture_output=True, text=True, check=False
+        )
+    if done.returncode:
+        raise Unsupported(f"nvdisasm cannot read {program.entry}: {done.stderr.strip()}")
+    return done.stdout
+
+
+def _nvdisasm() -> str:
+    wheels = importlib.util.find_spec("nvidia")
+    folders = [
+        os.path.join(root, "cu13", "bin") for root in (wheels and wheels.submodule_search_locations) or ()
+    ]
+    folders += [
+        os.environ.get("PATH", ""),
+        os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin"),
+    ]
+    if found := shutil.which("nvdisasm", path=os.pathsep.join(folders)):
+        return found
+    raise Unsupported("SASS needs nvdisasm; install it with `pip install nvidia-cuda-nvdisasm`")
