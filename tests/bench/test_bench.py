@@ -244,3 +244,9 @@ def test_with_no_suite_a_cpu_is_given_shapes_that_it_can_finish(command):
     result = command("bench", "--backend", "reference", "--json")
     assert "these are smaller shapes" in result.err
     assert [row["tflops"] > 0 for row in result.json["rows"]] == [True] * 3
+
+
+def test_with_no_backend_named_one_that_takes_no_shape_is_passed_over(toys, command):
+    toys.peer.priority = 0
+    chosen = [command("bench", "--shape", f"{m}x8x8", "--against", "none", "--json").json for m in (12, 13)]
+    assert [results["backend"] for results in chosen] == ["toy", "cublas"]

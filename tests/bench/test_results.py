@@ -113,3 +113,11 @@ def test_damaged_results_are_refused_with_the_cause(command, stored, damage, mes
     result = command("bench", "--from", stored)
     assert result.status == 2
     assert message in result.err
+
+
+def test_a_case_may_leave_out_the_keys_of_features(stored):
+    document = json.loads(stored.read_text())
+    for one in document["rows"]:
+        one["case"] = {key: one["case"][key] for key in ("group", "m", "n", "k", "dtype", "layout", "batch")}
+    stored.write_text(json.dumps(document))
+    assert read_results(stored) == RESULTS

@@ -121,7 +121,8 @@ def test_mublas_is_given_the_transposed_product(sdk, layout):
     assert gemm.verify(gemm.matmul(a, b, alpha=2, backend="mublas"), a, b, alpha=2, bound="exact")
 
 
-def test_bench_races_mublas(sdk, capsys):
+def test_bench_races_mublas(sdk, capsys, monkeypatch):
+    monkeypatch.setattr("gemm.bench.rotation._MOST_SETS", 2)
     words = "bench --backend musa --against mublas --shape 8x8x8 --dtype fp16 --json"
     with pytest.raises(SystemExit, match="0"):
         main(words.split())

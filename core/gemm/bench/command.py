@@ -62,7 +62,7 @@ def bench(
 ) -> None:
     """Time a backend on a suite of shapes, against a peer, and verify what was timed.
 
-    With no SUITE, it runs 51 shapes from language models, sized for a data-centre GPU; on a CPU, three
+    With no SUITE, it runs 65 shapes from language models, sized for a data-centre GPU; on a CPU, three
     small ones.
     """
     if as_json and as_markdown:
@@ -77,7 +77,7 @@ def bench(
         results = _recall(stored, group or (), say if is_plain else lambda line: None)
     else:
         cases = select_cases(suite, group or (), shape or (), dtype, layout)
-        entrant = _entrant(backend, device, ",".join(config or ()), tuned)
+        entrant = _entrant(cases, backend, device, ",".join(config or ()), tuned)
         if entrant.device.name == "cpu" and not (suite or group or shape):
             note("The default suite would take hours on a CPU, so these are smaller shapes.")
             cases = select_cases(None, (), _CPU_SHAPES, None, None)
@@ -110,10 +110,12 @@ def _check_outputs(out: Path | None, plot: Path | None, source: Path | None) -> 
         check_plottable(plot)
 
 
-def _entrant(backend: str | None, device: str | None, config: str, tuned: bool) -> Entrant:
+def _entrant(
+    cases: Sequence[Case], backend: str | None, device: str | None, config: str, tuned: bool
+) -> Entrant:
     if config and tuned:
         raise InvalidInput("give --config or --tuned, but not both: a stored winner fixes every field")
-    placement, fixed = options.timed_placement(backend, device), fixed_fields(config)
+    placement, fixed = options.timed_placement(backend, device, cases), fixed_fields(config)
     typed_fields(fixed, placement.backend)
     return Entrant(placement.backend, placement.device, fixed=fixed, tuned=tuned)
 

@@ -1,12 +1,17 @@
 """The options that `gemm bench` and `gemm tune` share."""
 
+import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from gemm.bench.case import Case
+from gemm.bench.entrants import Entrant
 from gemm.bench.race import ROUNDS
 from gemm.cli.kit import Placement, place, placements
+from gemm.dispatch import check_declared
 from gemm.errors import Unsupported
 
 Suite = Annotated[
@@ -38,9 +43,11 @@ BatchInvariant = Annotated[bool, typer.Option("--batch-invariant", help="In that
 Rounds = Annotated[int, typer.Option(min=ROUNDS, max=10_000, metavar="N", help="Rounds in each race.")]
 
 
-def timed_placement(backend: str | None, device: str | None) -> Placement:
-    """Where to measure, which is never the emulator."""
-    placement = place(backend, device) if backend else placements(device)[0]
+def timed_placement(backend: str | None, device: str | None, cases: Sequence[Case]) -> Placement:
+    """Where to measure: on the best device, with its best backend that takes any case. Never the emulator."""
+    found = [place(backend, device)] if backend else placements(device)
+    rivals = [one for one in found if one.device.name == found[0].device.name]
+    placement = next((one for one in rivals if len(rivals) > 1 and _takes_any(one, cases)), found[0])
     if placement.device.emulated:
         why = f" ({placement.absence})" if placement.absence else ""
         raise Unsupported(
@@ -48,3 +55,13 @@ def timed_placement(backend: str | None, device: str | None) -> Placement:
             "`gemm run` checks its results without the hardware"
         )
     return placement
+
+
+def _takes_any(placement: Placement, cases: Sequence[Case]) -> bool:
+    backend, device = placement.backend, placement.device
+    for case in cases:
+        with contextlib.suppress(Unsupported):
+            check_declared(spec := Entrant(backend, device).spec(case), backend)
+            if backend.configs(spec, device, {}):
+                return True
+    return False

@@ -61,7 +61,7 @@ def tune(
         cases = random_cases(count, seed, dtype or "bf16", layout or "rc")
     else:
         cases = select_cases(suite, group or (), shape or (), dtype, layout)
-    placement = options.timed_placement(backend, device)
+    placement = options.timed_placement(backend, device, cases)
     entrant = Entrant(placement.backend, placement.device, top=top or None)
     if entrant.backend.config_type is NoConfig:
         raise Unsupported(f"{entrant.backend.name} has nothing to configure, and so nothing to tune")

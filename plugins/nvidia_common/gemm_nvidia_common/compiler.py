@@ -119,7 +119,6 @@ def _sources(*folders: Path) -> dict[str, bytes]:
     }
 
 
-@functools.cache
 def _sources_digest(*folders: Path) -> str:
     return hashlib.sha256(repr(sorted(_sources(*folders).items())).encode()).hexdigest()
 
