@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import hashlib
 import re
@@ -12,10 +13,12 @@ from typing import Any
 
 from gemm import DeviceError, Unsupported
 from gemm_nvidia_common import cache
+from gemm_nvidia_common.wheels import wheel_files
 
 #: The shared headers. Every kernel can include them, and those beside its own source.
 KERNELS = Path(__file__).parent / "kernels"
 
+#: 12.8 serialises the wgmmas.
 _OLDEST_NVRTC = (12, 9)
 
 # Diagnostic 128 is "loop is not reachable", which templates give rise to.
@@ -96,8 +99,14 @@ def try_compiling() -> None:
 @functools.cache
 def _nvrtc() -> Any:
     try:
-        from cuda.bindings import nvrtc
+        from cuda.bindings import __version__, nvrtc
 
+        # The bindings take an NVRTC that is already loaded, or else the newest, whatever their own version.
+        major = __version__.partition(".")[0]
+        names = (f"libnvrtc-builtins.so.{major}.*", f"libnvrtc.so.{major}", f"nvrtc64_{major}0_0.dll")
+        for name in names:
+            for path in wheel_files(f"*/lib/{name}", f"*/bin/{name}")[:1]:
+                ctypes.CDLL(str(path))
         nvrtc.nvrtcVersion()
     except Exception as error:  # the loader's exception types differ between releases
         raise Unsupported(f"NVRTC cannot be loaded ({error}); `gemm doctor` has the cure") from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import math
 import os
 import re
@@ -16,6 +15,7 @@ from gemm import Unsupported
 from gemm.diagnostics import Resources
 from gemm_nvidia_common.compiler import Program, compile_cubin, compile_ptx
 from gemm_nvidia_common.launch import Launch
+from gemm_nvidia_common.wheels import wheel_files
 
 
 def resources(launch: Launch) -> Resources:
@@ -49,10 +49,7 @@ def sass(program: Program) -> str:
 
 
 def _nvdisasm() -> str:
-    wheels = importlib.util.find_spec("nvidia")
-    folders = [
-        os.path.join(root, "cu13", "bin") for root in (wheels and wheels.submodule_search_locations) or ()
-    ]
+    folders = [str(folder) for folder in wheel_files("cu13/bin")]
     folders += [
         os.environ.get("PATH", ""),
         os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin"),
