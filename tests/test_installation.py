@@ -50,6 +50,11 @@ def test_a_fresh_installation_runs_and_conforms(python, source, nvrtc, wheel, tm
         return output_of("venv/bin/gemm", *line.split(), cwd=tmp_path)
 
     assert f"NVRTC {nvrtc}." in gemm("doctor")
+    # Another library may have loaded the other NVRTC first, for the whole process.
+    for other in tmp_path.glob("venv/lib/*/site-packages/nvidia/*/lib/libnvrtc.so.1?"):
+        monkeypatch.setenv("LD_PRELOAD", str(other))
+        assert f"NVRTC {nvrtc}." in gemm("doctor")
+        monkeypatch.delenv("LD_PRELOAD")
     for backend in ("sm100", "sm90", "sm80", "musa"):
         assert json.loads(gemm(f"run --backend {backend} --shape 136x72x200 --json"))["verified"]
     assert json.loads(gemm("run --backend sm100 --json"))["verified"]

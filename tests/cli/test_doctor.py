@@ -7,7 +7,7 @@ import pytest
 from gemm import Unsupported
 from gemm.contract import Backend, Capabilities
 from gemm.registry import registry
-from gemm_nvidia_common import Card, compiler, doctor, driver
+from gemm_nvidia_common import Card, doctor, driver, nvrtc
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,7 @@ def machine(monkeypatch):
     stand_in = SimpleNamespace(call=call, NOT_INSTALLED=driver.NOT_INSTALLED, NO_GPU=driver.NO_GPU)
     monkeypatch.setattr(doctor, "driver", stand_in)
     monkeypatch.setattr(doctor, "version", lambda name: state.bindings)
-    monkeypatch.setattr(compiler, "nvrtc_version", lambda: given(state.nvrtc))
+    monkeypatch.setattr(nvrtc, "version", lambda: given(state.nvrtc))
     monkeypatch.setattr(
         doctor,
         "open_cuda",

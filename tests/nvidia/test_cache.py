@@ -105,7 +105,7 @@ def test_a_change_to_anything_that_goes_into_a_kernel_misses(program, compilatio
     elif change == "header":
         program.source.with_name("value.cuh").write_text("#define VALUE 2000\n")
     elif change == "compiler":
-        monkeypatch.setattr(compiler, "nvrtc_version", lambda: (13, 99))
+        monkeypatch.setattr(compiler.nvrtc, "version", lambda: (13, 99))
     compiler._sources.cache_clear()  # as in a new process
     after = compile_cubin(dataclasses.replace(program, **fields.get(change, {}))).cubin
     assert len(compilations) == 2

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from gemm import DeviceError, Unsupported
-from gemm_nvidia_common import cache
-from gemm_nvidia_common.wheels import wheel_files
+from gemm import DeviceError
+from gemm_nvidia_common import cache, nvrtc
 
 #: The shared headers. Every kernel can include them, and those beside its own source.
 KERNELS = Path(__file__).parent / "kernels"
-
-#: 12.8 serialises the wgmmas.
-_OLDEST_NVRTC = (12, 9)
 
 # Diagnostic 128 is "loop is not reachable", which templates give rise to.
 _OPTIONS = (
@@ -79,42 +73,11 @@ def compile_cubin(program: Program) -> Binary:
     return Binary(*_cached(program, assemble=True))
 
 
-def nvrtc_version() -> tuple[int, int]:
-    _, major, minor = _nvrtc().nvrtcVersion()
-    return major, minor
-
-
-def capabilities() -> list[tuple[int, int]]:
-    """Those of the cards that NVRTC can compile for."""
-    return [divmod(number, 10) for number in _nvrtc().nvrtcGetSupportedArchs()[1]]
-
-
 def try_compiling() -> None:
     """Compile a kernel afresh, which raises if NVRTC is unfit."""
     _compile(
         Program(KERNELS / "idle.cu", "gemm_idle", "sm_80"), [*_OPTIONS, "--gpu-architecture=sm_80"], True
     )
-
-
-@functools.cache
-def _nvrtc() -> Any:
-    try:
-        from cuda.bindings import __version__, nvrtc
-
-        # The bindings take an NVRTC that is already loaded, or else the newest, whatever their own version.
-        major = __version__.partition(".")[0]
-        names = (f"libnvrtc-builtins.so.{major}.*", f"libnvrtc.so.{major}", f"nvrtc64_{major}0_0.dll")
-        for name in names:
-            for path in wheel_files(f"*/lib/{name}", f"*/bin/{name}")[:1]:
-                ctypes.CDLL(str(path))
-        nvrtc.nvrtcVersion()
-    except Exception as error:  # the loader's exception types differ between releases
-        raise Unsupported(f"NVRTC cannot be loaded ({error}); `gemm doctor` has the cure") from None
-    if (version := nvrtc.nvrtcVersion()[1:]) < _OLDEST_NVRTC:
-        raise Unsupported(
-            "NVRTC {}.{} is older than {}.{}; `gemm doctor` has the cure".format(*version, *_OLDEST_NVRTC)
-        )
-    return nvrtc
 
 
 @functools.cache
@@ -136,7 +99,7 @@ def _cached(program: Program, assemble: bool) -> tuple[bytes, str]:
     target = program.target if assemble else program.target.replace("sm_", "compute_")
     options = [*_OPTIONS, f"--gpu-architecture={target}", *(["--ptxas-options=-v"] if assemble else [])]
     digest = _sources_digest(program.source.parent, *program.includes)
-    identity = (nvrtc_version(), options, program.prelude, program.source.name, digest)
+    identity = (nvrtc.version(), options, program.prelude, program.source.name, digest)
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
     if (entry := cache.read(key)) is None:
         code, log = _compile(program, options, assemble)
@@ -147,32 +110,13 @@ def _cached(program: Program, assemble: bool) -> tuple[bytes, str]:
 
 
 def _compile(program: Program, options: list[str], assemble: bool) -> tuple[bytes, str]:
-    nvrtc = _nvrtc()
     files = _sources(program.source.parent, *program.includes)
     if program.source.name not in files:
         raise DeviceError(f"there is no kernel source at {program.source}")
-    headers = {**files, "parameters.cuh": program.prelude.encode()}
-    names = [name.encode() for name in headers]
-    status, handle = nvrtc.nvrtcCreateProgram(
-        files[program.source.name], program.source.name.encode(), len(names), list(headers.values()), names
-    )
-    if status:
-        raise DeviceError(f"NVRTC cannot read {program.source.name}: {status.name}")
+    files = {**files, "parameters.cuh": program.prelude.encode()}
     try:
-        flags = [option.encode() for option in (*options, "--pre-include=parameters.cuh")]
-        (status,) = nvrtc.nvrtcCompileProgram(handle, len(flags), flags)
-        log = _output(handle, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-        text = log.replace(b"\0", b"").decode(errors="replace")
-        if status:
-            raise DeviceError(f"{program.entry} does not compile ({status.name}):\n{text}")
-        if assemble:
-            return _output(handle, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), text
-        return _output(handle, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), text
-    finally:
-        nvrtc.nvrtcDestroyProgram(handle)
-
-
-def _output(handle: Any, get_size: Any, get_bytes: Any) -> bytes:
-    buffer = bytearray(get_size(handle)[1])
-    get_bytes(handle, buffer)
-    return bytes(buffer)
+        return nvrtc.compile_source(
+            program.source.name, files, [*options, "--pre-include=parameters.cuh"], assemble
+        )
+    except nvrtc.CompileError as error:
+        raise DeviceError(f"{program.entry} does not compile: {error}") from None

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from gemm import OutOfMemory, Unsupported
 from gemm.contract import Buffer, Operands, Roofline
-from gemm_nvidia_common.compiler import KERNELS, Program, compile_cubin, nvrtc_version
+from gemm_nvidia_common import nvrtc
+from gemm_nvidia_common.compiler import KERNELS, Program, compile_cubin
 from gemm_nvidia_common.cuda_launch import Launcher, launch_config
 from gemm_nvidia_common.driver import call, driver
 from gemm_nvidia_common.launch import Card, Launch, NvidiaDevice
@@ -182,9 +183,9 @@ class CudaDevice(NvidiaDevice):
 
     def _load(self, program: Program) -> Any:
         if program not in self._functions:
-            if nvrtc_version()[0] > self._version // 1000:
+            if nvrtc.version()[0] > self._version // 1000:
                 raise Unsupported(
-                    f"the driver supports {self.driver}, and NVRTC is {nvrtc_version()[0]}; "
+                    f"the driver supports {self.driver}, and NVRTC is {nvrtc.version()[0]}; "
                     "`gemm doctor` has the cure"
                 )
             cubin = compile_cubin(program).cubin

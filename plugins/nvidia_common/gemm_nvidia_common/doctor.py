@@ -8,7 +8,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from gemm import GemmError
 from gemm.diagnostics import Finding
-from gemm_nvidia_common import compiler, driver
+from gemm_nvidia_common import compiler, driver, nvrtc
 from gemm_nvidia_common.cuda_device import open_cuda
 
 _OLDEST_CARD = (8, 0)
@@ -33,16 +33,16 @@ def findings() -> Iterator[Finding]:
         )
         return
     yield Finding("CUDA bindings", "ok", f"cuda-bindings {bindings}")
-    yield (nvrtc := _nvrtc(major))
+    yield (compiling := _nvrtc(major))
     yield (found := _driver(major))
     if found.state == "ok":
         for index in range(driver.call("cuDeviceGetCount")):
-            yield _card(f"cuda:{index}", has_nvrtc=nvrtc.state == "ok")
+            yield _card(f"cuda:{index}", has_nvrtc=compiling.state == "ok")
 
 
 def _nvrtc(major: int) -> Finding:
     try:
-        found = compiler.nvrtc_version()
+        found = nvrtc.version()
         compiler.try_compiling()
     except GemmError as error:
         cause = str(error).partition("; `gemm doctor`")[0]
@@ -95,7 +95,7 @@ def _card(name: str, has_nvrtc: bool) -> Finding:
     if device.card.capability < _OLDEST_CARD:
         cure = "use an A100, an RTX 30 or any later card; backend reference runs on the CPU"
         return Finding(name, "fault", f"{text}, is older than sm_80", cure)
-    if has_nvrtc and device.card.capability not in compiler.capabilities():
+    if has_nvrtc and device.card.capability not in nvrtc.capabilities():
         cure = "pip install --upgrade cuda-bindings nvidia-cuda-nvrtc"
         return Finding(name, "fault", f"{text}, is newer than this NVRTC", cure)
     return Finding(name, "ok", text)
