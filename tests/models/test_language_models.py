@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 
-def assert_matches_after_conversion(stock, tokens):
+def assert_matches_after_conversion(stock, tokens, tolerance=1e-4):
     converted = gemm.torch.convert(copy.deepcopy(stock))
     layers = [module for module in converted.modules() if isinstance(module, torch.nn.Linear)]
     assert len(layers) == 7 * stock.config.num_hidden_layers + 1
@@ -21,7 +21,7 @@ def assert_matches_after_conversion(stock, tokens):
     errors = {"logits": relative_error(ours.logits, theirs.logits)}
     for (name, got), want in zip(converted.named_parameters(), stock.parameters(), strict=True):
         errors[name] = relative_error(got.grad, want.grad)
-    assert max(errors.values()) < 1e-4, errors
+    assert max(errors.values()) < tolerance, errors
     return converted
 
 
@@ -48,6 +48,9 @@ def test_smollm2_matches_and_writes_the_same_text():
     stock = transformers.AutoModelForCausalLM.from_pretrained(name).float()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokens = tokenizer("The product of two matrices is defined when", return_tensors="pt").input_ids
-    converted = assert_matches_after_conversion(stock, tokens)
+    # In fp32, rounding alone moves some of stock PyTorch's gradients by 5e-5.
+    assert_matches_after_conversion(copy.deepcopy(stock).double(), tokens, tolerance=1e-11)
+    converted = gemm.torch.convert(copy.deepcopy(stock))
+    assert relative_error(converted(tokens).logits, stock(tokens).logits) < 1e-4
     texts = [model.generate(tokens, max_new_tokens=12, do_sample=False) for model in (converted, stock)]
     assert torch.equal(*texts)

@@ -3,10 +3,12 @@
 import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 from gemm import DType, Layout, Operand, Spec, Unsupported
+from gemm.bench.case import Case
 from gemm.bench.suite import DEFAULT_SUITE, read_suite
 from gemm_nvidia_common import Binary, Card, compile_cubin
 from gemm_nvidia_common.listings import sass
@@ -151,6 +153,24 @@ def random_jobs(count, seed, dtypes=()):
             activation=rng.choice([None, None, None, "relu", "gelu", "gelu_tanh", "silu"]),
         )
         yield spec, {}
+
+
+@pytest.mark.slow
+def test_the_choices_for_random_block_scaled_and_grouped_products_assemble_cleanly():
+    rng, cases = random.Random(0), []
+    for _ in range(80):
+        m, n, k = int(2 ** rng.uniform(0, 13.5)), *(128 * rng.randint(4, 64) for _ in "nk")
+        dtype, experts = rng.choice([("e4m3", 0), ("e4m3", 0), ("e4m3", 32), ("bf16", 8)])
+        features = {"block_scaled": dtype == "e4m3", "experts": experts, "bias": rng.random() < 0.3}
+        cases.append(Case("", m, n, k, dtype, **features))
+    assert faults([(case.problem().spec, {}) for case in cases]) == {}
+
+
+def test_block_scales_that_span_over_32_bits_are_refused():
+    spec = Case("", 1024, 128, 256, "e4m3", block_scaled=True).problem().spec
+    far = replace(spec, scale_a=Operand(DType.fp32, Layout((1024, 2), (1 << 22, 1))))
+    with pytest.raises(Unsupported, match=r"the span of scale_. is 4,290,772,992"):
+        faults([(far, {})])
 
 
 def test_scratch_memory_is_at_most_a_padded_copy_of_the_inputs_and_64_mib():

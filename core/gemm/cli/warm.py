@@ -79,9 +79,10 @@ def _warm(case: Case, placements: list[kit.Placement]) -> dict[str, Any]:
     """On the first placement that takes the layer, as `matmul` would choose."""
     refusals = []
     for placement in placements:
-        arguments = phantoms(case, placement.device)
+        arguments = phantoms(case, placement.device) | case.options
+        arguments["backend"] = placement.backend
         try:
-            kernels = gemm.warm(**arguments, **case.options, backend=placement.backend)
+            kernels = gemm.warm(**arguments) if case.batch == 1 else [gemm.plan(**arguments).kernel]
         except gemm.Unsupported as refusal:
             refusals.append(str(refusal))
             continue

@@ -102,7 +102,7 @@ class Geometry:
         sums = rows * columns // WARP_THREADS * words * (1 + traits.promoted)
         fragments = (rows + columns) // 2 * words if traits.on_tensor_cores else 2 * sum(self.lane_tile)
         if traits.kind == "fp8" and self.card.capability[0] in (9, 10):
-            fragments *= 2  # these cards convert FP8 to fp16 for mma.sync
+            fragments = 2 * fragments + 8  # these cards convert FP8 to fp16 for mma.sync
         return sums + max(fragments, 32) + (31 if sums >= 128 or not traits.on_tensor_cores else 48)
 
     @property

@@ -49,6 +49,8 @@ class Writer {
 
     const SharedAddress staging = shared_base() + staging_offset + buffer * buffer_bytes;
     for_each_index<0, halves>([&]<int half>() {
+      // Or ptxas loads both halves' terms at once, and spills them.
+      if constexpr (half > 0 && Epilogue::has_terms) __syncwarp();
       const int index = halves * warp + half;
       const Epilogue epilogue(arguments.epilogue, tile.batch, tile.row + index * half_rows + ptx::lane() / 4,
                               tile.column + column + ptx::lane() % 4 * 2);
