@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gemm.arrays import is_tensor
+from gemm.arrays import FRAMEWORKS, is_tensor
 from gemm.dtypes import DType
 from gemm.errors import InvalidInput, Unsupported
 from gemm.problem import Scale
@@ -73,6 +73,7 @@ def _library(x: Any) -> Any:
     if is_tensor(x):
         return sys.modules["torch"]
     if isinstance(x, np.ndarray):
+        FRAMEWORKS[type(x)]  # which refuses a masked array
         return np
     if "jax" in sys.modules and isinstance(x, sys.modules["jax"].Array):
         return sys.modules["jax"].numpy

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
+from gemm.arrays import is_tensor
 from gemm.binding import Arrays
 from gemm.config import fixed_fields
 from gemm.contract import progress
@@ -46,6 +47,10 @@ def warm(
     It compiles in parallel, and runs any pending self-check. No array is read or written. With `offsets`, it
     is for `grouped_matmul`.
     """
+    if out is None and all(map(is_tensor, (a, b, *(x for x in (c, bias) if x is not None)))):
+        from gemm.torch.calls import autocast, torch_dtype
+
+        a, b, c, bias, precision = autocast(a, b, c, bias, torch_dtype(out_dtype), precision)
     arrays = [a, b, out, c, bias, scale_a, scale_b, read_offsets(offsets, a)]
     _, _, blocks = read_scalars(arrays, alpha, beta)
     fixed = () if config is None else fixed_fields(config)

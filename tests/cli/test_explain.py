@@ -121,3 +121,15 @@ def test_bad_input_is_refused_with_its_cause(cli, options, cause):
 def test_without_nvdisasm_the_cure_is_named(cli, monkeypatch):
     monkeypatch.setattr(listings.shutil, "which", lambda *_, **__: None)
     assert "pip install nvidia-cuda-nvdisasm" in cli("explain --card h100 --sass").refusal
+
+
+def test_warm_builds_the_kernel_that_is_explained(cli):
+    options = "--json --backend sm90 --device emulator --shape 1x16x16 --dtype int8 --out-dtype bf16 --bias"
+    assert cli(f"warm {options}").json["layers"][0]["kernels"] == [cli(f"explain {options}").json["kernel"]]
+    assert "needs a floating out_dtype" in cli("explain --dtype int8 --bias").refusal
+
+
+def test_warm_refuses_a_cache_that_would_keep_nothing(cli, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("GEMM_CACHE_DIR", str(tmp_path / "file"))
+    assert "set GEMM_CACHE_DIR" in cli("warm --shape 2x8x8").refusal

@@ -111,3 +111,8 @@ def test_numpy_and_pytorch_quantize_alike():
 def test_bad_arguments_to_quantize_are_refused(arguments, message):
     with pytest.raises(gemm.InvalidInput, match=message):
         gemm.quantize(*arguments)
+
+
+def test_quantize_refuses_a_masked_array():
+    with pytest.raises(gemm.InvalidInput, match="masked"):
+        gemm.quantize(np.ma.masked_greater(np.arange(8.0).reshape(2, 4), 5))

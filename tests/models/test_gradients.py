@@ -155,3 +155,9 @@ def test_autocast_lowers_the_operands_as_it_does_for_linear():
     assert torch.equal(got, want.bfloat16())
     assert_same_gradients(got, want.bfloat16(), inputs)
     assert gemm.matmul(x.detach(), weight.detach().T).dtype == torch.float32
+
+
+def test_a_named_backend_without_fp32_still_gives_the_gradients_of_a_wide_output():
+    a, b = (torch.ones(8, 8, dtype=torch.bfloat16, requires_grad=True) for _ in "ab")
+    gemm.matmul(a, b, out_dtype="fp32", backend="sm90", device="emulator").sum().backward()
+    assert a.grad.unique().tolist() == b.grad.unique().tolist() == [8]

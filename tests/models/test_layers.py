@@ -120,3 +120,62 @@ def test_a_converted_model_compiles_whole(model):
 def test_bad_arguments_are_refused_with_the_cause(call, message):
     with pytest.raises(gemm.GemmError, match=message):
         call()
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad])
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_fused_optimizer_updates_a_padded_weight_rightly(model, optimizer, copied):
+    original, x = copy.deepcopy(model), torch.randn(4, 7)
+    gemm.torch.convert(model)
+    model = copy.deepcopy(model) if copied else model
+    for each in (model, original):
+        stepper = optimizer(each.parameters(), lr=0.1, fused=True)
+        for _ in range(2):
+            each(x).square().sum().backward()
+            stepper.step()
+    torch.testing.assert_close(model.state_dict(), original.state_dict(), atol=1e-3, rtol=1e-3)
+
+
+def test_a_write_to_a_padded_weights_entry_is_loaded_or_reported(model, recwarn):
+    state = gemm.torch.convert(model).state_dict()
+    state["0.weight"] += 1
+    model.load_state_dict(state)
+    del state
+    model.state_dict()
+    assert not recwarn
+    with pytest.warns(UserWarning, match="0.weight is padded"):
+        model.state_dict()["0.weight"].zero_()
+
+
+def test_padding_can_be_undone_and_leaves_shared_memory_alone(model):
+    with torch.inference_mode():
+        gemm.torch.convert(model)
+    model(torch.randn(4, 7)).sum().backward()
+    assert gemm.torch.convert(model, pad=False)[0].weight.is_contiguous()
+    assert gemm.torch.convert(nn.Linear(7, 3).share_memory()).weight.is_shared()
+    twins = nn.Sequential(nn.Linear(7, 7), nn.Linear(7, 7))
+    twins[1].weight.data = twins[0].weight.data
+    assert len({layer.weight.data_ptr() for layer in gemm.torch.convert(twins)}) == 1
+
+
+def test_pytorchs_own_encoder_calls_its_converted_layers_in_inference():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    x, mask = torch.randn(2, 3, 8), torch.zeros(2, 3, dtype=torch.bool)
+    with torch.no_grad():
+        want = encoder(x, src_key_padding_mask=mask)
+        with pytest.warns(UserWarning, match="not batch-invariant: MultiheadAttention"):
+            gemm.torch.convert(encoder, batch_invariant=True)
+        torch.testing.assert_close(encoder(x, src_key_padding_mask=mask), want)
+        with pytest.raises(gemm.Unsupported, match="musa does not multiply fp32"):
+            gemm.torch.convert(encoder, backend="musa")(x)
+
+
+def test_a_model_with_nothing_to_convert_is_reported():
+    with pytest.warns(UserWarning, match="nothing was converted"):
+        gemm.torch.convert(nn.Conv1d(1, 1, 1))
+
+
+def test_a_nested_input_is_refused(model):
+    jagged = torch.nested.nested_tensor([torch.ones(2, 7), torch.ones(3, 7)], layout=torch.jagged)
+    with pytest.raises(gemm.Unsupported, match="no nested tensors"):
+        gemm.torch.convert(model)(jagged)

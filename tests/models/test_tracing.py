@@ -106,3 +106,9 @@ def test_the_operator_passes_pytorchs_own_checks():
     a, b, c, bias = (torch.randn(shape, requires_grad=True) for shape in ((3, 4), (4, 2), (3, 2), (2,)))
     arguments = (a, b, c, bias, None, None, *Settings(beta=0.5, activation="relu"))
     assert set(torch.library.opcheck(torch.ops.gemm.matmul.default, arguments).values()) == {"SUCCESS"}
+
+
+def test_offsets_may_be_a_list_in_a_compiled_function():
+    a, b = torch.randn(4, 3), torch.randn(2, 3, 5)
+    compiled = torch.compile(lambda: gemm.grouped_matmul(a, b, [1, 4]), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(), torch.cat([a[:1] @ b[0], a[1:] @ b[1]]))

@@ -79,3 +79,10 @@ def test_a_warm_model_loads_no_further_kernel(monkeypatch):
         x = torch.randn((*shape, 516), device="cuda").bfloat16()
         with torch.no_grad():
             assert gemm.verify(model(x), x, model.weight.T, bias=model.bias)
+
+
+def test_warming_follows_autocast(compiled):
+    torch = pytest.importorskip("torch")
+    with torch.autocast("cpu"):
+        names = gemm.warm(torch.ones(2, 8), torch.ones(8, 8), **ON_EMULATOR)
+    assert {name.split("_")[1] for name in names} == {"bf16"}

@@ -54,8 +54,6 @@ class Case:
         object.__setattr__(self, "activation", activation)
         if self.experts < 0 or (self.experts and self.batch > 1):
             raise InvalidInput("experts is a count of at least 0, and does not go with a batch")
-        if dtype is DType.int8 and (self.bias or activation or self.block_scaled):
-            raise InvalidInput("an int8 case gives int32, which takes no bias, activation or scales")
 
     @property
     def shape(self) -> str:
@@ -116,12 +114,18 @@ class Case:
             found["offsets"] = Operand(DType.int32, Layout.dense((self.experts,)))
         return found
 
+    def arguments(self, out_dtype: DType | None = None) -> dict[str, Operand]:
+        """Every array by its name in `plan`, perhaps for another output type."""
+        found = dict(zip(("a", "b", "out"), self.operands, strict=True)) | self.extras
+        return found | {
+            name: replace(found[name], dtype=out_dtype)
+            for name in found.keys() & {"out", "bias"}
+            if out_dtype
+        }
+
     def problem(self, out_dtype: DType | None = None, precision: Precision | None = None) -> Problem:
         """As `matmul` would see it, perhaps with another output type or precision."""
-        a, b, d = self.operands
-        operands = {"a": a, "b": b, "d": replace(d, dtype=out_dtype or d.dtype)} | self.extras
-        if self.bias:
-            operands["bias"] = replace(operands["bias"], dtype=operands["d"].dtype)
+        operands = {"d" if name == "out" else name: x for name, x in self.arguments(out_dtype).items()}
         options = replace(Options(**self.options), precision=precision or self.precision)
         if self.block_scaled:
             options = replace(options, block_a=BLOCKS["scale_a"], block_b=BLOCKS["scale_b"])

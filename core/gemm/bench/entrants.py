@@ -15,6 +15,7 @@ from gemm.bench.rotation import check_room
 from gemm.config import Fixed, typed_fields
 from gemm.contract import Backend, Device, progress
 from gemm.dispatch import check_declared
+from gemm.dtypes import DType
 from gemm.errors import DeviceError, GemmError, OutOfMemory, Unsupported
 from gemm.spec import Spec
 from gemm.tuning import tuned_config
@@ -78,9 +79,9 @@ class Entrant:
         return plan(**phantoms(case, self.device), **case.options, backend=self.backend, config=config)
 
 
-def phantoms(case: Case, device: Device) -> dict[str, Any]:
+def phantoms(case: Case, device: Device, out_dtype: DType | None = None) -> dict[str, Any]:
     """The case's arrays with no memory, which is all that planning needs."""
-    operands = dict(zip(("a", "b", "out"), case.operands, strict=True)) | case.extras
+    operands = case.arguments(out_dtype)
     return with_blocks(
         {name: DeviceArray(device, operand, 0, _Nowhere()) for name, operand in operands.items()}
     )

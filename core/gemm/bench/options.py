@@ -35,6 +35,12 @@ DTypeName = Annotated[
 LayoutName = Annotated[
     str | None, typer.Option("--layout", metavar="rc|rr|cr|cc", help="A's and B's order. By default rc.")
 ]
+OutDTypeName = Annotated[
+    str | None, typer.Option("--out-dtype", metavar="TYPE", help="fp16, bf16, fp32, fp64 or int32.")
+]
+PrecisionName = Annotated[
+    str | None, typer.Option("--precision", metavar="NAME", help="tf32 for fp32, or fast for FP8.")
+]
 Bias = Annotated[bool, typer.Option("--bias", help="With a bias.")]
 Activation = Annotated[str, typer.Option(metavar="NAME", help="relu, gelu, gelu_tanh or silu.")]
 BlockScaled = Annotated[bool, typer.Option("--block-scaled", help="FP8 in blocks of 128.")]

@@ -106,7 +106,10 @@ def _group(name: str, table: dict[str, Any]) -> list[Case]:
         "activation": str(table.get("activation", "")),
         "experts": _whole("experts", table.get("experts", 0)),
     }
-    return [Case(name, *_shape(shape), dtype, layout, batch, **features) for shape in shapes]
+    cases = [Case(name, *_shape(shape), dtype, layout, batch, **features) for shape in shapes]
+    if cases[0].dtype == "int8" and (cases[0].bias or cases[0].activation or cases[0].block_scaled):
+        raise InvalidInput("an int8 case gives int32, which takes no bias, activation or scales")
+    return cases
 
 
 def _flag(name: str, value: object) -> bool:

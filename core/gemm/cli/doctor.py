@@ -30,7 +30,7 @@ def doctor(as_json: kit.JsonFlag = False) -> None:
     The status is 1 if there is a fault. Hardware that is merely absent is none.
     """
     versions = f"{version('gemm')}, with Python {platform.python_version()} and NumPy {np.__version__}"
-    findings = [Finding("gemm", "ok", versions), *_plugins(), _cache(), *_tuning(), *_backends()]
+    findings = [Finding("gemm", "ok", versions), *_plugins(), check_cache(), *_tuning(), *_backends()]
     findings = list(dict.fromkeys(findings))  # backends share drivers
     faults = sum(finding.state == "fault" for finding in findings)
     if as_json:
@@ -67,7 +67,7 @@ def _broken(entry: gemm.BackendInfo, cause: str) -> Finding:
     return Finding(f"plugin {entry.plugin}", "fault", cause, cure)
 
 
-def _cache() -> Finding:
+def check_cache() -> Finding:
     root = cache_folder()
     try:
         root.mkdir(parents=True, exist_ok=True)

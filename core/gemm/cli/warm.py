@@ -13,6 +13,8 @@ from gemm.bench.case import Case
 from gemm.bench.entrants import phantoms
 from gemm.bench.suite import read_suite
 from gemm.cli import kit
+from gemm.cli.doctor import check_cache
+from gemm.cli.parsing import parse_name, parse_output_dtype
 from gemm.contract import cache_folder
 
 REPORT_VERSION = 1
@@ -22,6 +24,8 @@ def warm(
     suite: options.Suite = None,
     shapes: options.Shapes = None,
     dtype: options.DTypeName = None,
+    out_dtype: options.OutDTypeName = None,
+    precision: options.PrecisionName = None,
     layout: options.LayoutName = None,
     bias: options.Bias = False,
     activation: options.Activation = "",
@@ -50,13 +54,17 @@ def warm(
     cases = read_suite(suite) if suite else []
     for m, n, k in map(kit.parse_shape, shapes or ()):
         cases.append(Case("", m, n, k, dtype or "bf16", layout or "rc", 1, *features))
+    if (cache := check_cache()).state == "fault":
+        raise gemm.Unsupported(f"{cache.text}; {cache.cure}")
     placements = [kit.place(backend, device)] if backend else kit.placements(device)
     if notice := placements[0].notice:
         kit.note(notice)
 
     start = time.perf_counter()
     with kit.progress_bar():
-        layers = [_warm(case, placements) for case in cases]
+        layers = [
+            _warm(case, placements, parse_output_dtype(out_dtype), parse_name(precision)) for case in cases
+        ]
     seconds = time.perf_counter() - start
     if as_json:
         kit.say(
@@ -75,12 +83,14 @@ def warm(
     kit.say(f"Ready in {seconds:.1f} s. The cache is {cache_folder()}")
 
 
-def _warm(case: Case, placements: list[kit.Placement]) -> dict[str, Any]:
+def _warm(
+    case: Case, placements: list[kit.Placement], out_dtype: gemm.DType | None, precision: str | None
+) -> dict[str, Any]:
     """On the first placement that takes the layer, as `matmul` would choose."""
     refusals = []
     for placement in placements:
-        arguments = phantoms(case, placement.device) | case.options
-        arguments["backend"] = placement.backend
+        arguments = phantoms(case, placement.device, out_dtype) | case.options
+        arguments.update(backend=placement.backend, precision=precision or case.precision)
         try:
             kernels = gemm.warm(**arguments) if case.batch == 1 else [gemm.plan(**arguments).kernel]
         except gemm.Unsupported as refusal:

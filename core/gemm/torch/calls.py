@@ -23,20 +23,17 @@ _AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 def multiply(arrays: list[Any], alpha: Any, beta: Any, options: tuple[Any, ...]) -> Tensor:
     """`arrays` follow `SLOTS`, and `options` are the keywords from `activation` to `config`."""
     alpha, beta, (block_a, block_b) = read_scalars(arrays, alpha, beta)
-    if isinstance(arrays[-1], (list, tuple)) and not torch.compiler.is_compiling():
-        arrays[-1] = read_offsets(arrays[-1], arrays[0])
+    if isinstance(arrays[-1], (list, tuple)):
+        if torch.compiler.is_compiling():
+            arrays[-1] = torch.tensor(arrays[-1], device=arrays[0].device)
+        else:
+            arrays[-1] = read_offsets(arrays[-1], arrays[0])
     needs_gradient = _check(arrays)
     a, b, out, c, bias, scale_a, scale_b, offsets = arrays
     activation, out_dtype, precision, batch_invariant, backend, device, config = options
-    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
-        out_dtype = getattr(torch, _dtype_name(out_dtype))
-
-    kind = a.device.type
-    if out is None and a.dtype in _AUTOCAST_TYPES and kind != "meta" and torch.is_autocast_enabled(kind):
-        low = torch.get_autocast_dtype(kind)
-        a, b = (x.to(low) if x.dtype in _AUTOCAST_TYPES else x for x in (a, b))
-        c, bias = (x if x is None or x.dtype == torch.float32 else x.to(out_dtype or low) for x in (c, bias))
-        precision = None if precision == "tf32" else precision
+    out_dtype = torch_dtype(out_dtype)
+    if out is None:
+        a, b, c, bias, precision = autocast(a, b, c, bias, out_dtype, precision)
 
     settings = Settings(
         *(block_a or (0, 0)),
@@ -62,6 +59,21 @@ def multiply(arrays: list[Any], alpha: Any, beta: Any, options: tuple[Any, ...])
     return written
 
 
+def autocast(a: Any, b: Any, c: Any, bias: Any, out_dtype: Any, precision: Any) -> tuple[Any, ...]:
+    """a, b, c, the bias and the precision, as any autocast that is active makes them."""
+    kind = a.device.type
+    if a.dtype in _AUTOCAST_TYPES and kind != "meta" and torch.is_autocast_enabled(kind):
+        low = torch.get_autocast_dtype(kind)
+        a, b = (x.to(low) if x.dtype in _AUTOCAST_TYPES else x for x in (a, b))
+        c, bias = (x if x is None or x.dtype == torch.float32 else x.to(out_dtype or low) for x in (c, bias))
+        precision = None if precision == "tf32" else precision
+    return a, b, c, bias, precision
+
+
+def torch_dtype(dtype: object) -> Any:
+    return dtype if dtype is None or isinstance(dtype, torch.dtype) else getattr(torch, _dtype_name(dtype))
+
+
 def _check(arrays: list[Any]) -> bool:
     """Refuse what autograd would otherwise drop, and tell whether a gradient is needed."""
     is_eager, needs_gradient = not torch.compiler.is_compiling(), False
@@ -72,6 +84,8 @@ def _check(arrays: list[Any]) -> bool:
             continue
         if not isinstance(array, Tensor):
             raise InvalidInput(f"a PyTorch tensor is needed for {name} too, not {type(array).__name__}")
+        if array.is_nested:
+            raise Unsupported(f"{name}: gemm takes no nested tensors; multiply its values()")
         if array.device != arrays[0].device:
             raise InvalidInput(f"a is on {arrays[0].device} and {name} is on {array.device}")
         if is_eager and has_tangent(array):

@@ -117,7 +117,7 @@ def _of_factors(ctx: Any, tensors: list[Any], upstream: Tensor) -> list[Tensor |
         alpha=settings.alpha,
         precision=settings.precision if settings.precision == "tf32" else None,
         batch_invariant=settings.batch_invariant and is_uniform,
-        backend=settings.backend,
+        backend=settings.backend if working == ctx.dtypes[0] else None,  # it may not have true fp32
         device=settings.device,
     )
 

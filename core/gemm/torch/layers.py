@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,15 +15,12 @@ from gemm.arrays.torch_routes import NeedsOperator, goes_through_torch
 from gemm.arrays.torch_tensors import transposed
 from gemm.binding import Binding
 from gemm.errors import InvalidInput
-from gemm.layout import MAX_ALIGNMENT
 from gemm.lookup import bind_best, multiply
 from gemm.registry import find_backend
 from gemm.spec import Activation, Precision
+from gemm.torch import padding
 
 Model = TypeVar("Model", bound=nn.Module)
-
-#: A padded row starts on a cache line.
-_PITCH_BYTES = 128
 
 
 def linear(
@@ -68,13 +66,7 @@ class Linear(nn.Linear):
         return {"precision": precision, "batch_invariant": self.batch_invariant, "backend": self.backend}
 
     def _pad_weight(self) -> None:
-        """The parameter becomes a view of the padded memory, so there is no second copy to go stale."""
-        weight, size = self.weight, self.weight.element_size()
-        is_plain = type(weight) is nn.Parameter and weight.is_contiguous()
-        if self.pad and is_plain and weight.shape[0] > 1 and weight.shape[1] * size % MAX_ALIGNMENT:
-            columns = weight.shape[1]
-            unit = (_PITCH_BYTES if columns * size > 4 * _PITCH_BYTES else MAX_ALIGNMENT) // size
-            weight.data = nn.functional.pad(weight.detach(), (0, -columns % unit))[:, :columns]
+        (padding.pad if self.pad else padding.unpad)(self.weight)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
         """A move to another device or type makes the weight dense again."""
@@ -93,10 +85,9 @@ class Linear(nn.Linear):
         self._pad_weight()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """Formats such as safetensors take only dense tensors."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.pad and not keep_vars and (name := f"{prefix}weight") in destination:
-            destination[name] = destination[name].contiguous()
+            destination[name] = padding.dense_entry(self.weight, name)
 
 
 def _bind_transposed(signatures: tuple[Any, ...], *rest: Any) -> Binding:
@@ -120,7 +111,7 @@ def convert(
     Args:
         precision: "tf32" lets the layers that are in fp32 use it.
         pad: Keep a weight whose rows do not start on 16 bytes in padded memory, which spares a copy in each
-            call. It is then not contiguous, which fused optimizers refuse.
+            call. It is then not contiguous, and its entry in the state dict is a copy.
     """
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"convert takes a torch.nn.Module, not {type(model).__name__}")
@@ -128,16 +119,41 @@ def convert(
         raise InvalidInput(f'the precision of a layer is None or "tf32", not {precision!r}')
     if backend is not None:
         backend = find_backend(backend).name
-    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    owners = Counter(_memory(p) for module in model.modules() for p in module.parameters(recurse=False))
     for module in model.modules():
         if type(module) in (nn.Linear, Linear):
             module.__class__ = Linear
             assert isinstance(module, Linear)
             module.batch_invariant, module.precision, module.backend = batch_invariant, precision, backend
             # The other owner of a tied weight would put the padded view in the state dict.
-            module.pad = pad and owners[id(module.weight)] == 1
+            module.pad = pad and owners[_memory(module.weight)] == 1
             module._pad_weight()
+        # In inference, PyTorch's own encoders would read the layers' weights and never call them.
+        elif isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+    _report_leftovers(model, batch_invariant)
     return model
+
+
+def _memory(parameter: Tensor) -> int:
+    """The same for tied parameters."""
+    return (type(parameter) is nn.Parameter and parameter.data_ptr()) or id(parameter)
+
+
+def _report_leftovers(model: nn.Module, batch_invariant: bool) -> None:
+    others = (
+        m
+        for m in model.modules()
+        if isinstance(m, nn.Linear | nn.MultiheadAttention) and type(m) is not Linear
+    )
+    if not any(type(module) is Linear for module in model.modules()):
+        warnings.warn("the model has no torch.nn.Linear, so nothing was converted", stacklevel=3)
+    elif batch_invariant and (kinds := sorted({type(module).__name__ for module in others})):
+        warnings.warn(
+            f"these layers are left to PyTorch, and are not batch-invariant: {', '.join(kinds)}", stacklevel=3
+        )
 
 
 def warm(model: nn.Module, max_rows: int) -> list[str]:
