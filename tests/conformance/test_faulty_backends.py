@@ -93,4 +93,7 @@ def test_the_command_fails_a_fault_in_the_fast_kernel(command, steps):
     options = ["--level", level, "--clause", clause, "--json"]
     status, text, _ = command("conform", "--backend", f"{steps.__name__}WhenFast", *options)
     assert status == 1
-    assert [failure["variants"] for failure in json.loads(text)["smallest_failures"]] == [["fast"]]
+    certificate = json.loads(text)
+    assert ["fast"] in [case["variants"] for case in certificate["cases"] if case["status"] == "failed"]
+    if clause != "invariance":  # whose cases run at several M, and so meet both kernels
+        assert [failure["variants"] for failure in certificate["smallest_failures"]] == [["fast"]]
