@@ -23,6 +23,8 @@ _GPU_SHAPE = (4096, 4096, 4096)
 _CPU_SHAPE = (1024, 1024, 1024)
 #: Quick to emulate, and past the edge of the widest tile, 256 × 256 × 128, on every side.
 _EMULATED_SHAPE = (264, 392, 200)
+#: The same for 32 and 64 bits, whose steps along K are shorter and much slower to emulate.
+_EMULATED_WIDE_SHAPE = (264, 264, 72)
 
 
 def _option(metavar: str, text: str, **more: Any) -> Any:
@@ -118,7 +120,7 @@ def _first_that_takes(
 ) -> tuple[Job, kit.Placement, gemm.Plan]:
     refusals: list[str] = []
     for placement in kit.placements(device, config) if backend is None else [kit.place(backend, device)]:
-        job = make_job(request, _default_shape(placement.device))
+        job = make_job(request, _default_shape(placement.device, request.dtype))
         try:
             plan = plan_job(job, placement, config)
         except gemm.Unsupported as refusal:
@@ -130,7 +132,9 @@ def _first_that_takes(
     raise gemm.Unsupported("; ".join(dict.fromkeys(refusals)))
 
 
-def _default_shape(device: Device) -> Shape:
+def _default_shape(device: Device, dtype: gemm.DType | None) -> Shape:
+    if device.emulated and dtype and dtype.itemsize >= 4:
+        return _EMULATED_WIDE_SHAPE
     return _EMULATED_SHAPE if device.emulated else _CPU_SHAPE if device.name == "cpu" else _GPU_SHAPE
 
 
