@@ -134,12 +134,18 @@ def _build(
 
 @functools.lru_cache(maxsize=CACHED_PLANS)
 def _build_spec(spec: Spec, backend: Backend, device: Device, fixed: Fixed) -> Choice:
+    config = None if fixed else tuned_config(spec, backend, device)
+    if config is None:
+        (config,) = best_configs(spec, backend, device, fixed, 1)
+    return Choice(backend, device, config, backend.build(spec, config, device))
+
+
+def best_configs(spec: Spec, backend: Backend, device: Device, fixed: Fixed, count: int | None) -> list[Any]:
+    """The backend's first `count` configurations, or all of them. There is at least one."""
     fields = typed_fields(fixed, backend)
-    winner = None if fixed else tuned_config(spec, backend, device)
-    configs = backend.configs(spec, device, fields) if winner is None else [winner]
+    configs = list(backend.configs(spec, device, fields)[:count])
     if not configs:
         raise Unsupported(f"{backend.name} has no configuration for this product")
-    config = configs[0]
-    if ignored := [name for name, value in fields.items() if getattr(config, name) != value]:
+    if ignored := [name for name, value in fields.items() if getattr(configs[0], name) != value]:
         raise GemmError(f"backend {backend.name} ignored the config fields {', '.join(ignored)}")
-    return Choice(backend, device, config, backend.build(spec, config, device))
+    return configs

@@ -47,7 +47,7 @@ class TorchFramework(Framework):
             raise NeedsOperator("a plan needs tensors with memory, and this one is on the meta device")
         if not address and array.numel():
             raise InvalidInput("it has no memory; its storage may have been freed")
-        needs_gradient = (array.requires_grad and torch.is_grad_enabled()) or (has_tangent(array))
+        needs_gradient = (array.requires_grad and torch.is_grad_enabled()) or has_tangent(array)
         return address, (
             self,
             array.shape,

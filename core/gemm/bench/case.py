@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from gemm.cli.kit import parse_dtype, parse_layout
+from gemm.cli.parsing import parse_name
 from gemm.dtypes import DType
 from gemm.errors import InvalidInput
 from gemm.layout import Layout, Order
@@ -46,7 +47,7 @@ class Case:
         dtype, precision = parse_dtype(self.dtype)
         object.__setattr__(self, "dtype", precision or dtype.name)
         object.__setattr__(self, "layout", parse_layout(self.layout))
-        activation = self.activation.strip().lower().replace("-", "_").removeprefix("none")
+        activation = parse_name(self.activation) or ""
         if activation not in ("", *ACTIVATIONS):
             raise InvalidInput(
                 f"unknown activation {self.activation!r}; choose from {', '.join(ACTIVATIONS)}"

@@ -12,9 +12,9 @@ from gemm.api import Plan, plan
 from gemm.arrays.device_array import DeviceArray
 from gemm.bench.case import Case, with_blocks
 from gemm.bench.rotation import check_room
-from gemm.config import Fixed, typed_fields
+from gemm.config import Fixed
 from gemm.contract import Backend, Device, progress
-from gemm.dispatch import check_declared
+from gemm.dispatch import best_configs, check_declared
 from gemm.dtypes import DType
 from gemm.errors import DeviceError, GemmError, OutOfMemory, Unsupported
 from gemm.spec import Spec
@@ -67,13 +67,7 @@ class Entrant:
         check_room(case, self.device, outputs)
         if self.tuned and (winner := tuned_config(spec, self.backend, self.device)) is not None:
             return [winner]
-        fields = typed_fields(self.fixed, self.backend)
-        configs = self.backend.configs(spec, self.device, fields)[: self.top]
-        if not configs:
-            raise Unsupported(f"{self.backend.name} has no configuration for this product")
-        if ignored := [name for name, value in fields.items() if getattr(configs[0], name) != value]:
-            raise GemmError(f"backend {self.backend.name} ignored the config fields {', '.join(ignored)}")
-        return configs
+        return best_configs(spec, self.backend, self.device, self.fixed, self.top)
 
     def _plan(self, case: Case, config: Any) -> Plan:
         return plan(**phantoms(case, self.device), **case.options, backend=self.backend, config=config)

@@ -21,6 +21,9 @@ BackendName = Annotated[
     str | None, typer.Option("--backend", metavar="NAME", help="By default, the best for the hardware here.")
 ]
 DeviceName = Annotated[str | None, typer.Option("--device", metavar="NAME", help="cpu, cuda:N or musa:N.")]
+AnyDeviceName = Annotated[
+    str | None, typer.Option("--device", metavar="NAME", help="cpu, cuda:N, musa:N or emulator.")
+]
 Groups = Annotated[
     list[str] | None,
     typer.Option("--group", metavar="NAME", help="Only this group of the suite. Repeatable."),

@@ -32,7 +32,7 @@ def explain(
     experts: options.Experts = 0,
     batch_invariant: options.BatchInvariant = False,
     backend: options.BackendName = None,
-    device: Annotated[str | None, _text("NAME", "cpu, cuda:N, musa:N or emulator.")] = None,
+    device: options.AnyDeviceName = None,
     card: Annotated[str | None, _text("NAME", "Plan for an absent card, such as h100 or b200.")] = None,
     config: Annotated[str | None, _text("K=V,...", "Fix fields of the backend's configuration.")] = None,
     ptx: Annotated[bool, typer.Option("--ptx", help="Print the kernels' PTX instead.")] = False,

@@ -9,9 +9,9 @@ from typing import Any
 
 from gemm.bench.case import Case
 from gemm.cli.output import duration, table
+from gemm.cli.roofline import bound
 from gemm.cli.selection import Selection
 from gemm.config import config_text
-from gemm.contract import Roofline
 from gemm.diagnostics import DataSheet, Tiling
 from gemm.problem import Problem
 from gemm.spec import Spec
@@ -23,6 +23,8 @@ Report = dict[str, Any]
 
 def make_report(case: Case, problem: Problem, selection: Selection) -> Report:
     spec, device, explanation = problem.spec, selection.device, selection.explanation
+    traffic = sum(x.layout.unbroadcast().size * x.dtype.itemsize for x in spec.operands.values())
+    least = bound(spec, traffic, device.roofline)
     return {
         "version": REPORT_VERSION,
         "shape": case.shape,
@@ -38,7 +40,7 @@ def make_report(case: Case, problem: Problem, selection: Selection) -> Report:
         "runners_up": list(_runners_up(selection)),
         "variants": explanation.variants,
         "tiling": explanation.tiling and _tiling(explanation.tiling, selection.spec),
-        "roofline": device.roofline and _roofline(spec, device.roofline),
+        "roofline": least and dataclasses.asdict(least),
         "launches": [
             {name: value for name, value in vars(launch).items() if name != "listings"}
             for launch in explanation.launches
@@ -77,22 +79,6 @@ def _tiling(tiling: Tiling, spec: Spec) -> Report:
         "waves": waves,
         "edge_waste": 1 - useful / (tiling.tiles * tiling.tile[0] * tiling.tile[1]),
         "wave_waste": 1 - tiling.tiles / (waves * tiling.at_once),
-    }
-
-
-def _roofline(spec: Spec, peaks: Roofline) -> Report | None:
-    if not (rate := peaks.flops.get("tf32" if spec.precision == "tf32" else spec.a.dtype.name)):
-        return None
-    traffic = sum(x.layout.unbroadcast().size * x.dtype.itemsize for x in spec.operands.values())
-    seconds = {"compute": spec.flops / rate, "memory": traffic / peaks.bytes_per_second}
-    limit = max(seconds, key=seconds.__getitem__)
-    return {
-        "flops": spec.flops,
-        "bytes": traffic,
-        "peak_flops": rate,
-        "peak_bytes": peaks.bytes_per_second,
-        "limit": limit,
-        "least_seconds": seconds[limit],
     }
 
 

@@ -9,8 +9,9 @@ import gemm
 from gemm.cli.execution import Outcome
 from gemm.cli.job import Job
 from gemm.cli.output import duration, table
+from gemm.cli.roofline import bound
 from gemm.config import config_text
-from gemm.contract import Device, Roofline
+from gemm.contract import Device
 
 REPORT_VERSION = 1
 
@@ -21,7 +22,7 @@ def make_report(job: Job, plan: gemm.Plan, device: Device, outcome: Outcome, see
     spec = job.problem.spec
     # The speed of a wrong result means nothing, and nor does that of a product with no terms.
     seconds = outcome.seconds if outcome.verified and spec.flops else None
-    limit, least_seconds = _roofline(job, device.roofline) if seconds else (None, None)
+    least = bound(spec, _traffic(job), device.roofline) if seconds else None
     return {
         "version": REPORT_VERSION,
         "backend": plan.backend,
@@ -55,8 +56,8 @@ def make_report(job: Job, plan: gemm.Plan, device: Device, outcome: Outcome, see
         "checks": {"data": outcome.verdict.to_json(), "exact": outcome.exact_verdict.to_json()},
         "seconds": seconds,
         "tflops": spec.flops / seconds / 1e12 if seconds else None,
-        "roofline_share": least_seconds / seconds if seconds and least_seconds else None,
-        "roofline_limit": limit,
+        "roofline_share": least.least_seconds / seconds if seconds and least else None,
+        "roofline_limit": least and least.limit,
         "out": None,
     }
 
@@ -78,16 +79,9 @@ def report_text(report: Report) -> str:
     return table(row for row in rows if row[1])
 
 
-def _roofline(job: Job, peaks: Roofline | None) -> tuple[str | None, float | None]:
-    """Which peak rate limits the job, and the seconds that it would take at that rate."""
-    spec = job.problem.spec
-    rate = peaks and peaks.flops.get("tf32" if spec.precision == "tf32" else spec.a.dtype.name)
-    if not peaks or not rate:
-        return None, None
+def _traffic(job: Job) -> int:
     read = [given.operand for name, given in job.inputs.items() if name != "c" or job.request.beta != 0]
-    traffic = sum(operand.layout.size * operand.dtype.itemsize for operand in (*read, job.result))
-    seconds, limit = max((spec.flops / rate, "compute"), (traffic / peaks.bytes_per_second, "memory"))
-    return limit, seconds
+    return sum(operand.layout.size * operand.dtype.itemsize for operand in (*read, job.result))
 
 
 def _product(report: Report) -> str:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from gemm.cli.placement import Placement, as_options, place, placements
-from gemm.config import Fixed, fixed_fields, typed_fields
+from gemm.config import Fixed, fixed_fields
 from gemm.contract import Backend, Device
 from gemm.diagnostics import DataSheet, Explains, Explanation
-from gemm.dispatch import automatic_backends, check_declared
+from gemm.dispatch import automatic_backends, best_configs, check_declared
 from gemm.errors import GemmError, InvalidInput, Unsupported
 from gemm.problem import Problem
 from gemm.registry import find_backend, open_device, registry
@@ -103,9 +103,7 @@ def _card_name(text: str) -> str:
 def _configs(problem: Problem, backend: Backend, device: Device, fixed: Fixed) -> tuple[Spec, list[Any]]:
     check_declared(problem.spec, backend)
     spec = problem.limited_to(backend.capabilities.batch_axes).spec
-    if configs := list(backend.configs(spec, device, typed_fields(fixed, backend))[: 1 + _RUNNERS_UP]):
-        return spec, configs
-    raise Unsupported(f"{backend.name} has no configuration for this product")
+    return spec, best_configs(spec, backend, device, fixed, 1 + _RUNNERS_UP)
 
 
 def _explained(

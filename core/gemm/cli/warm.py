@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 import gemm
 from gemm.bench import options
@@ -33,9 +31,7 @@ def warm(
     experts: options.Experts = 0,
     batch_invariant: options.BatchInvariant = False,
     backend: options.BackendName = None,
-    device: Annotated[
-        str | None, typer.Option(metavar="NAME", help="cpu, cuda:N, musa:N or emulator.")
-    ] = None,
+    device: options.AnyDeviceName = None,
     as_json: kit.JsonFlag = False,
 ) -> None:
     """Compile into the cache every kernel that some layers can need, and run any pending self-check.
