@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import struct
+import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -69,16 +70,20 @@ class StandIn:
         return (OK,)
 
 
-@pytest.fixture
-def gpu(monkeypatch):
-    stand_in = StandIn()
-    monkeypatch.setattr(driver, "_start", lambda: stand_in)
-    tensor_map = TensorMap(Address("a", 32), "uint16", (64, 64), (128,), (64, 64))
+def launcher(stand_in, offset=32):
+    tensor_map = TensorMap(Address("a", offset), "uint16", (64, 64), (128,), (64, 64))
     argument = Struct.of(tensor_map, Address("d", 2), Scalar("alpha"), np.int32(5))
     launch = Launch(Program(Path("k.cu"), "k", "sm_90a"), (1, 1, 1), (32, 1, 1), (argument,))
     device = SimpleNamespace(context=OWN_CONTEXT, current=stand_in.current)
     run = cuda_launch.Launcher(device, [(launch, None)]).run
-    stand_in.run = lambda a, d, alpha, stream: run(Operands(a, 0, d, 0, 0, 0, 0, 0, alpha, 0.0), stream)
+    return lambda a, d, alpha, stream: run(Operands(a, 0, d, 0, 0, 0, 0, 0, alpha, 0.0), stream)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    stand_in = StandIn()
+    monkeypatch.setattr(driver, "_start", lambda: stand_in)
+    stand_in.run = launcher(stand_in)
     return stand_in
 
 
@@ -87,6 +92,24 @@ def test_each_launch_has_its_own_addresses_scalars_and_stream(gpu):
     for call in calls:
         gpu.run(*call)
     assert gpu.launched == [(a + 32, d + 2, alpha, 5, stream, OWN_CONTEXT) for a, d, alpha, stream in calls]
+
+
+def test_two_maps_of_one_address_are_not_confused(gpu):
+    for run in [gpu.run, launcher(gpu, offset=64)] * 2:
+        run(256, 0, 1.0, 0)
+    assert [address for address, *_ in gpu.launched] == [288, 320, 288, 320]
+
+
+def test_many_kernels_on_ever_new_addresses_hold_little_memory(gpu):
+    runs = [launcher(gpu) for _ in range(200)]
+    tracemalloc.start()
+    try:
+        for call in range(40_000):
+            runs[call % len(runs)](256 * call, 0, 1.0, 0)
+            assert gpu.launched.pop()[0] == 256 * call + 32
+        assert tracemalloc.get_traced_memory()[1] < 4 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_call_that_interrupts_another_leaves_its_arguments_alone(gpu):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -27,8 +28,12 @@ from gemm_nvidia_common.launch import (
 if TYPE_CHECKING:
     from gemm_nvidia_common.cuda_device import CudaDevice
 
-#: For each tensor map: more than a large model has weights of one shape.
-_REMEMBERED_ADDRESSES = 256
+#: The bytes of each tensor map at the addresses that it has had, under its key plus the address. Allocators
+#: reuse addresses, and a copy from here is quicker than asking the driver. It is emptied whenever it is full.
+_encoded: dict[int, bytes] = {}
+#: Several times what one pass through a large model needs, in about 3 MB.
+_MOST_ENCODED = 10_000
+_map_keys = itertools.count(step=1 << 64)
 
 
 class Launcher:
@@ -75,8 +80,8 @@ class _Frame:
         #: Each field that a call rewrites, with the index in `Operands` that it comes from.
         self._addresses: list[tuple[memoryview, int, int]] = []
         self._scalars: list[tuple[Any, int]] = []
-        #: A map also has the driver's view of its field, and its bytes at the addresses that it has had.
-        self._maps: list[tuple[memoryview, int, int, Any, dict[int, bytes]]] = []
+        #: A map also has the driver's view of its field, and its key in `_encoded`.
+        self._maps: list[tuple[memoryview, int, int, Any, int]] = []
         for at, leaf in leaves(arguments):
             field = memory[at : at + size_and_alignment(leaf)[0]]
             if isinstance(leaf, Address):
@@ -85,8 +90,8 @@ class _Frame:
                 self._scalars.append((field.view(leaf.type).data, _index(leaf.slot)))
             elif isinstance(leaf, TensorMap):
                 field[:] = np.frombuffer(_encode(leaf, operands), np.uint8)
-                in_place = driver().CUtensorMap(_ptr=base + at)
-                self._maps.append((field.data, _index(leaf.address.slot), leaf.address.offset, in_place, {}))
+                in_place, key = driver().CUtensorMap(_ptr=base + at), next(_map_keys)
+                self._maps.append((field.data, _index(leaf.address.slot), leaf.address.offset, in_place, key))
             else:
                 field[:] = np.frombuffer(leaf.tobytes(), np.uint8)
 
@@ -95,15 +100,16 @@ class _Frame:
             field[0] = operands[index] + offset
         for field, index in self._scalars:
             field[0] = operands[index]
-        for field, index, offset, tensor_map, known in self._maps:
-            if encoded := known.get(operands[index]):  # allocators reuse addresses
+        for field, index, offset, tensor_map, key in self._maps:
+            if encoded := _encoded.get(key + operands[index]):
                 field[:] = encoded
                 continue
             (status,) = self._readdress(tensor_map, operands[index] + offset)
             if status:
                 raise failure("cuTensorMapReplaceAddress", status)
-            if len(known) < _REMEMBERED_ADDRESSES:
-                known[operands[index]] = field.tobytes()
+            if len(_encoded) >= _MOST_ENCODED:
+                _encoded.clear()
+            _encoded[key + operands[index]] = field.tobytes()
         if stream != self._stream:
             self._config.hStream = self._stream = stream
         (status,) = self._launch(self._config, self._function, self._pointers_address, 0)
