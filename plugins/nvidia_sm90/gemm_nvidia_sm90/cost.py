@@ -25,6 +25,7 @@ BAND_LINES = 2048
 PIECE_SLABS = 8
 
 _SUM_BYTES = 4
+_GPC_SMS = 16
 
 
 class Sizes(NamedTuple):
@@ -80,6 +81,8 @@ class Rates:
     sm_feed: float = 102e3
     l2: float = 3.72e6
     dram: float = 1.01
+    #: Into one SM, where K is cut into many ranges, so that nearly all that it loads must come from DRAM.
+    cut_feed: float = 70e3
     #: DRAM is this much slower for each SM that does not draw on it, as a share of all SMs.
     idle: float = 0.404
     #: From a stage's release until it is full again.
@@ -217,16 +220,21 @@ def _mainloop(sizes: Sizes, traits: Traits, t: Tilings, work: _Work, dram_peak: 
     a_bytes, a_fills = _panel(sizes.m, t.tile_m, t.a_lines, t.cluster_n, traits.a_k_major)
     b_bytes, b_fills = _panel(sizes.n, t.tile_n, t.b_lines, t.cluster_m, traits.b_k_major)
     edge_tile = (a_fills + b_fills) * work.tile_slabs * rates.fill + tensor * (1 - 1 / work.waves)
-    feed = slabs * (a_bytes + b_bytes) / rates.sm_feed
+    is_wide_split = t.split > 4
+    feed = (
+        slabs * (a_bytes + b_bytes) / np.where(is_wide_split | (t.parts > 1), rates.cut_feed, rates.sm_feed)
+    )
     shared = slabs * (strips * (MMA_ROWS + t.tile_n) * SWIZZLE_BYTES + a_bytes + b_bytes) / rates.shared
     latency = rates.latency + rates.multicast_latency * (t.cluster_m * t.cluster_n - 1)
     ring = slabs * latency / (t.ring_slabs - 1)
     turns = slabs * rates.turn / np.where((t.a_lines + t.b_lines) * SWIZZLE_BYTES <= THIN_SLAB_BYTES, 2, 1)
 
-    # L2 merges some of the requests of clusters that take the same lines.
+    # L2 merges some of the requests of clusters that take the same lines, but a wide split leaves room
+    # in a GPC for only two or three of them.
+    neighbours = np.where(is_wide_split, _GPC_SMS / t.split, np.inf)
     a_merged, b_merged = (rates.merged_larger, rates.merged_smaller)[:: 1 if sizes.m > sizes.n else -1]
-    a_loaded = a_bytes / t.cluster_n * (a_merged + (1 - a_merged) / work.columns)
-    b_loaded = b_bytes / t.cluster_m * (b_merged + (1 - b_merged) / work.rows)
+    a_loaded = a_bytes / t.cluster_n * (a_merged + (1 - a_merged) / np.minimum(work.columns, neighbours))
+    b_loaded = b_bytes / t.cluster_m * (b_merged + (1 - b_merged) / np.minimum(work.rows, neighbours))
     l2 = work.tiles * work.tile_slabs * (a_loaded + b_loaded) / rates.l2
 
     moved = (
