@@ -125,6 +125,19 @@ def _staging(geometry: Geometry, *_: object) -> dict[str, Any]:
     }
 
 
+def _whole_tile(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any]:
+    """A promoted sum frees each stage at once, so long steps need only three where DRAM is not the limit.
+
+    Where the fourth would leave a lone buffer, it is better spent on a buffer for each slice.
+    """
+    config, roomy = geometry.config, _with(geometry, buffers=geometry.slices)
+    is_cramped = config.persistent and config.buffers == 1
+    has_long_steps = geometry.traits.promoted and geometry.strips == 2
+    is_large = min(spec.m, spec.n) >= BAND_LINES and not spec.offsets
+    fits = roomy.most_stages >= max(3, config.stages)
+    return {"buffers": geometry.slices} if is_cramped and has_long_steps and is_large and fits else {}
+
+
 def _stages(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any]:
     """A stage that is never filled still takes the producer a turn, on its way out."""
     needed = geometry.most_stages if geometry.config.persistent else _steps(geometry, spec) + 1
@@ -183,6 +196,7 @@ _RULES: tuple[Callable[[Geometry, Spec, NvidiaDevice], dict[str, Any]], ...] = (
     _store,
     _depth,
     _staging,
+    _whole_tile,
     _overlap,
     _prefetch,
     _stages,

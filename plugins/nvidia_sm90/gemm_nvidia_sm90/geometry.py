@@ -38,6 +38,7 @@ _QUARTER_REGISTERS = 512  # a lane's registers in each quarter of an SM, over th
 _STORE_REGISTERS = {"tma": 0, "vector": 16, "direct": 24}  # for each strip, to address D
 _PLAIN_REGISTERS = 28  # beside the sums, with no epilogue
 _WGMMA_EXTRA_REGISTERS = 26
+_MOST_READ_AHEAD = 8  # scales, each in a register
 _PRODUCER_REGISTERS = {2: 40, 3: 32}  # after setmaxnreg, by the number of consumers
 
 
@@ -148,6 +149,12 @@ class Geometry:
         return [run and lines // run for lines, run in zip(tile, self.scale_runs, strict=True)]
 
     @property
+    def reads_scales_ahead(self) -> bool:
+        """Whether the scales that a thread needs in one step are few enough to read a step early."""
+        count = self.config.slabs * (2 * self.strips + self._scales_per_slab[1])
+        return any(self.traits.blocks) and count <= _MOST_READ_AHEAD
+
+    @property
     def slice_columns(self) -> int:
         return SWIZZLE_BYTES // self.traits.output.itemsize
 
@@ -185,7 +192,7 @@ class Geometry:
 
     @property
     def _loading_warps(self) -> int:
-        return 1 + any(self.traits.blocks)
+        return 1 + sum(map(bool, self.traits.blocks))
 
     @property
     def _even_registers(self) -> int:

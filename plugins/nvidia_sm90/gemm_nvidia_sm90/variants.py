@@ -81,7 +81,8 @@ VARIANTS = (
     *_variants(
         "mma-tf32 store-vector-32-bit", DType.fp32, recipe={"precision": "tf32"}, tile_n=72, store="vector"
     ),
-    *_variants("block-scales", DType.e4m3, recipe=_using("block_scale"), tile_n=96, cluster_m=2),
+    *_variants("block-scales", DType.e4m3, recipe=_using("block_scale"), tile_n=104, cluster_n=2),
+    *_variants("block-scales-ahead", DType.e4m3, recipe=_using("block_scale"), tile_m=256, buffers=4),
     *_variants(
         "block-scales-by-column",
         DType.e4m3,
@@ -130,6 +131,7 @@ def variants_of(spec: Spec, lowered: Lowered, geometry: Geometry) -> frozenset[s
         "split-in-parts": config.parts > 1,
         "evict-first": config.streamed != "none",
         "block-scales": any(traits.blocks),
+        "block-scales-ahead": geometry.reads_scales_ahead,
         "block-scales-by-column": geometry.scale_runs[1] == 1,
         "grouped": bool(spec.offsets),
         "grouped-along-n": bool(spec.offsets) and config.swap,

@@ -1,19 +1,20 @@
 // The Hopper GEMM. A block has `consumers` warpgroups that multiply, followed by one producer thread that loads.
-// With block scales, the warp after the producer's copies them.
+// With block scales, the warps after the producer's copy them.
 //
 //   barrier        arrivals                                             who waits
-//   full[stage]    the producer, any scale warp, and the stage's bytes  the consumers
-//   empty[stage]   each consumer warp of each block that we load for    the producer, any scale warp
+//   full[stage]    the producer, scale warps, and the stage's bytes     the consumers
+//   empty[stage]   each consumer warp of each block that we load for    the producer, and scale warps
 //   turn[c]        consumer c, on issuing the last step of a tile       consumer c + 1
 //   own[c]         consumer c, on staging a slice or leaving a piece    consumer c
 //   arrived        the partial sums from the other splits of K          the consumers
 //   cluster        at the start, once the barriers exist                everyone
 //   cluster        if K is split, once the rings have fallen silent     everyone
 //
-// Only the loaders' waits are bounded. The producer stays to the end, so it traps wherever a deadlock begins.
+// Only the producer's waits are bounded. It stays to the end, so it traps wherever a deadlock begins.
 #include "mainloop.cuh"
 #include "piece_sum.cuh"
 #include "producer.cuh"
+#include "scale_warp.cuh"
 #include "split_sum.cuh"
 #include "staged_output.cuh"
 
@@ -64,7 +65,7 @@ void GEMM_KERNEL(const __grid_constant__ Arguments arguments) {
   if (warp == producer_warp && ptx::elect()) {
     arguments.prefetch_maps();
   } else if (warp == 0 && ptx::elect()) {
-    ring.init(releases_per_stage, 1 + block_scaled * warp_threads);
+    ring.init(releases_per_stage, 1 + scale_warps * warp_threads);
     if constexpr (split > 1) split_sum.init();
     ptx::fence_mbarrier_init();
   } else if (grouped && warp == 1) {
@@ -81,8 +82,11 @@ void GEMM_KERNEL(const __grid_constant__ Arguments arguments) {
     }
     __syncwarp();
     if constexpr (cluster_blocks > 1) ptx::cluster_wait();
-    if (warp == producer_warp && ptx::elect()) produce(arguments, ring, rank);
-    if (block_scaled && warp == producer_warp + 1) copy_scales(arguments, ring, rank);
+    if (scale_warps > 0 && warp > producer_warp) {
+      copy_scales(arguments, ring, rank, warp - producer_warp);
+    } else if (warp == producer_warp && ptx::elect()) {
+      produce(arguments, ring, rank);
+    }
     __syncwarp();
     if constexpr (split > 1) split_sum.watch();
   } else {

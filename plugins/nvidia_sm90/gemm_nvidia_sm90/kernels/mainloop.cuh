@@ -79,27 +79,38 @@ class Mainloop {
   // The tensor cores keep only about 14 bits of an FP8 sum. So each slab is summed afresh, and then added in
   // fp32. While one consumer adds, another keeps the tensor cores busy, so the additions must be all that
   // stands between two rounds of wgmmas: even the wait for the next stage comes before them.
+  //
+  // ptxas would wait for a round's scales between its first two wgmmas. So where they are few, each step's are
+  // read during the step before.
   template <class Meanwhile> INLINE void multiply_promoted(Sums& sums, int steps, Meanwhile meanwhile) {
+    constexpr bool reads_ahead = GEMM_READS_SCALES_AHEAD;
+    StepScales ahead;
+    const auto await_stage = [&] {
+      ring.wait_until_full();
+      if constexpr (reads_ahead) ahead.read(ring.stage, consumer);
+    };
     clear(sums);
-    ring.wait_until_full();
+    await_stage();
 #pragma unroll 1
     for (int left = steps; left > 0; --left) {
       const Ring<stages> current = ring;
+      StepScales scales;
+      if constexpr (reads_ahead) scales = ahead;
 #pragma unroll
-      for (int round = 0; round < slabs * strips; ++round) {
-        const bool is_last = round == slabs * strips - 1;
+      for (int round = 0; round < rounds; ++round) {
+        const bool is_last = round == rounds - 1;
         Strip partial;
         ptx::wgmma_fence();
         issue(partial, current.stage, round / strips, round % strips, false);
         ptx::wgmma_commit();
         if (round == 0) meanwhile();
-        const StripScales scales(slab_scales(current.stage, round / strips), consumer, round % strips);
+        if constexpr (!reads_ahead) scales.of[round].read(current.stage, round, consumer);
         if (is_last) ring.advance();
-        if (is_last && left > 1) ring.wait_until_full();
+        if (is_last && left > 1) await_stage();
         ptx::wgmma_wait<0>();
         ptx::pin(partial);
         if (is_last) release(current.empty());
-        scales.add(sums[round % strips], partial);
+        scales.of[round].add(sums[round % strips], partial);
       }
     }
   }
