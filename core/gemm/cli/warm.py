@@ -56,11 +56,10 @@ def warm(
     if notice := placements[0].notice:
         kit.note(notice)
 
+    output, mode = parse_output_dtype(out_dtype), parse_name(precision)
     start = time.perf_counter()
     with kit.progress_bar():
-        layers = [
-            _warm(case, placements, parse_output_dtype(out_dtype), parse_name(precision)) for case in cases
-        ]
+        layers = [_warm(case, placements, output, mode) for case in cases]
     seconds = time.perf_counter() - start
     if as_json:
         kit.say(
