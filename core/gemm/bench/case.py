@@ -118,11 +118,10 @@ class Case:
     def arguments(self, out_dtype: DType | None = None) -> dict[str, Operand]:
         """Every array by its name in `plan`, perhaps for another output type."""
         found = dict(zip(("a", "b", "out"), self.operands, strict=True)) | self.extras
-        return found | {
-            name: replace(found[name], dtype=out_dtype)
-            for name in found.keys() & {"out", "bias"}
-            if out_dtype
-        }
+        if out_dtype:
+            for name in found.keys() & {"out", "bias"}:
+                found[name] = replace(found[name], dtype=out_dtype)
+        return found
 
     def problem(self, out_dtype: DType | None = None, precision: Precision | None = None) -> Problem:
         """As `matmul` would see it, perhaps with another output type or precision."""
