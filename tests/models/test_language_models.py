@@ -29,6 +29,12 @@ def relative_error(got, want):
     return ((got - want).abs().max() / want.abs().max()).item()
 
 
+def gradient_error(model, precise, tokens):
+    model(tokens, labels=tokens).loss.backward()
+    pairs = zip(model.parameters(), precise.parameters(), strict=True)
+    return max(relative_error(got.grad, want.grad) for got, want in pairs)
+
+
 def test_a_tiny_llama_with_biases_and_awkward_sizes_matches():
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
@@ -48,9 +54,10 @@ def test_smollm2_matches_and_writes_the_same_text():
     stock = transformers.AutoModelForCausalLM.from_pretrained(name).float()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokens = tokenizer("The product of two matrices is defined when", return_tensors="pt").input_ids
-    # In fp32, rounding alone moves some of stock PyTorch's gradients by 5e-5.
-    assert_matches_after_conversion(copy.deepcopy(stock).double(), tokens, tolerance=1e-11)
+    precise = assert_matches_after_conversion(copy.deepcopy(stock).double(), tokens, tolerance=1e-11)
     converted = gemm.torch.convert(copy.deepcopy(stock))
     assert relative_error(converted(tokens).logits, stock(tokens).logits) < 1e-4
+    # In fp32, rounding alone moves stock PyTorch's gradients by about 1e-4, so its error is the yardstick.
+    assert gradient_error(converted, precise, tokens) < 10 * gradient_error(stock, precise, tokens)
     texts = [model.generate(tokens, max_new_tokens=12, do_sample=False) for model in (converted, stock)]
     assert torch.equal(*texts)
