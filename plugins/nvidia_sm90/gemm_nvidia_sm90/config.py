@@ -34,7 +34,7 @@ class Config:
     #: At 2, a block takes half an SM, so the next kernel in the stream can start beside it.
     blocks_per_sm: int
     store: Store
-    #: Staging buffers of each consumer.
+    #: Staging buffers of each consumer. With none, a block that has one tile stages it in the ring.
     buffers: int
     #: Slices of a finished tile that wait in registers, to be written during the next tile.
     held: int

@@ -238,6 +238,10 @@ class Geometry:
         return self.consumers * self.config.buffers * SLICE_BYTES
 
     @property
+    def ring_holds_output(self) -> bool:
+        return self.config.stages * (self.stage_bytes // SLICE_BYTES) >= self.consumers * self.slices
+
+    @property
     def _inbox_bytes(self) -> int:
         quads = round_up(self.strips * self.config.tile_n // 8, self.config.split)
         return quads * (self.consumers * WARPGROUP_THREADS + 4) * 16 if self.config.split > 1 else 0
@@ -293,9 +297,10 @@ class Geometry:
             config.split == 1 or not (staged or config.persistent),
             "a split needs store=direct and persistent=false",
         )
-        _require(
-            config.buffers in (range(1, 17) if staged else (0,)), "buffers is 1 to 16, or 0 for store=direct"
-        )
+        _require(config.buffers in range(17 if staged else 1), "buffers is up to 16, and 0 for store=direct")
+        if staged and not config.buffers:
+            _require(not config.persistent, "buffers=0 needs persistent=false or store=direct")
+            _require(self.ring_holds_output, "with buffers=0, the tile's output must fit in the stages")
         most_held = self.slices if staged and config.persistent else 0
         _require(0 <= config.held <= most_held, f"held is 0 to {most_held} here")
         _require(

@@ -28,7 +28,7 @@ class DirectOutput {
  public:
   INLINE DirectOutput(const Arguments& arguments, Consumer consumer) : arguments(arguments), consumer(consumer) {}
 
-  INLINE void take(const Sums& sums, const Tile& tile) const {
+  INLINE void take(const Sums& sums, const Tile& tile, Ring<stages>) const {
     for_each_index<0, quads>([&]<int quad>() {
       write_quad(arguments, tile, consumer.row(quad / groups), consumer.column(quad % groups), quad_of(sums, quad));
     });

@@ -38,7 +38,7 @@ template <class Output> INLINE void consume(const Arguments& arguments, Mainloop
     mainloop.finish_tile(sums);
     output.flush();
     const int rows = arguments.epilogue.m - tile.row, columns = arguments.epilogue.n - tile.column;
-    if (!is_piece || piece_sum.finish(sums, is_last, rows, columns)) output.take(sums, tile);
+    if (!is_piece || piece_sum.finish(sums, is_last, rows, columns)) output.take(sums, tile, mainloop.position());
   });
   output.close();
   if constexpr (grouped) clear_unused_tokens(arguments, mainloop.consumer);

@@ -36,6 +36,9 @@ class Mainloop {
     }
   }
 
+  // At the stage that was read longest ago.
+  INLINE Ring<stages> position() const { return ring; }
+
  private:
   Ring<stages> ring;
   const Descriptor<PanelA> a;

@@ -3,6 +3,8 @@
 // All SMs finish their tiles at about the same time, and L2 cannot take that burst at once. So a consumer
 // writes only its first few slices straight away. It keeps the rest in registers, already rounded, starts on
 // its next tile, and writes one of them in each step of that tile's mainloop.
+//
+// A block with only one tile can do without buffers. It stages each slice in the ring, which nothing refills.
 #pragma once
 #include "shape.cuh"
 
@@ -21,8 +23,8 @@ class StagedOutput {
   INLINE StagedOutput(const Arguments& arguments, Consumer consumer) : arguments(arguments), consumer(consumer) {}
 
   // Nothing may still be held.
-  INLINE void take(Sums& sums, const Tile& finished) {
-    tile = finished;
+  INLINE void take(Sums& sums, const Tile& finished, Ring<stages> position) {
+    tile = finished, spent = position;
     if constexpr (scales_first) scale(sums);
     for_each_index<0, first_held>([&]<int index>() {
       SliceWords words;
@@ -62,6 +64,9 @@ class StagedOutput {
 
  private:
   static_assert(staging_offset + consumers * staging_buffers * slice_bytes <= barriers_offset);
+  static constexpr int stage_slices = stage_bytes / slice_bytes;
+  static_assert(store_path == Store::direct || staging_buffers > 0 ||
+                (!persistent && consumers * slices <= stages * stage_slices));
   static constexpr bool scales_first = Epilogue::is_plain && output_bytes == 2;
   static constexpr int first_held = slices - held_slices;
 
@@ -71,6 +76,7 @@ class StagedOutput {
   SliceWords held[held_slices ? held_slices : 1];
   int next = slices, countdown = 0;  // the slice to write next, and the steps until then
   int buffer = 0;
+  Ring<stages> spent{};
 
   INLINE bool is_issuer() const { return consumer.warp == 0 && ptx::elect(); }
 
@@ -89,12 +95,25 @@ class StagedOutput {
     Own::template round<!scales_first>(epilogue, &sums[Own::strip][4 * Own::first_group], words);
   }
 
+  INLINE SharedAddress next_buffer() {
+    const int own = consumer.index * staging_buffers + buffer;
+    buffer = buffer + 1 == staging_buffers ? 0 : buffer + 1;
+    return shared_base() + staging_offset + own * slice_bytes;
+  }
+
+  // Other consumers may still be reading the last stages. So those that finish first take the oldest.
+  INLINE SharedAddress room_in_ring(int slice) const {
+    const int place = consumer.index * slices + slice, stage = spent.stage + place / stage_slices;
+    const bool wraps = stage >= stages;
+    const Ring<stages> room{spent.barriers, wraps ? stage - stages : stage, spent.lap_parity ^ wraps};
+    room.empty().wait(room.lap_parity ^ 1);
+    return shared_base() + room.stage * stage_bytes + place % stage_slices * slice_bytes;
+  }
+
   template <int index> INLINE void write(const SliceWords& words) {
     using Own = StripSlice<index>;
     constexpr bool by_tma = store_path == Store::tma;
-    const SharedAddress staging =
-        shared_base() + staging_offset + (consumer.index * staging_buffers + buffer) * slice_bytes;
-    buffer = buffer + 1 == staging_buffers ? 0 : buffer + 1;
+    const SharedAddress staging = staging_buffers == 0 ? room_in_ring(index) : next_buffer();
     const int row = tile.row + consumer.first_row(Own::strip), column = tile.column + Own::first_group * group_columns;
     const int batch[2] = {grouped ? 0 : tile.batch[0], tile.batch[1]};  // experts share one D
     const BoxOrigin origin = slice_origin(row, column, batch);
