@@ -154,7 +154,7 @@ HARMLESS["sm100"] = [
 ]
 HARMLESS["sm90"] = [
     OVERLAP,
-    ("bar.warp.sync", "", "it only brings the producer's lanes together, which share no data"),
+    ("bar.warp.sync", "", "it only brings a warp's lanes together, which share no data"),
     ("bar.", "turn_barrier", "it staggers the consumers for speed, and guards no data"),
     (
         "barrier.cluster.wait",
@@ -162,15 +162,6 @@ HARMLESS["sm90"] = [
         "the producer's warps only have to arrive, and read nothing after",
     ),
     ("mbarrier.try_wait", "split_sum.watch", "it only puts a time limit on the consumers' wait"),
-]
-# Other variants need these.
-REDUNDANT_WITH_MULTICAST = [
-    ("bar.sync", "__syncthreads", "the cluster's barrier follows, and orders the same"),
-    (
-        "barrier.cluster.wait",
-        "cluster_wait",
-        "a consumer reaches no peer before its producer, which waits, has loaded",
-    ),
 ]
 LAST_SLICES = ("cp.async.bulk", "flush();\n  output.close();", "the stores that follow a block's last tile")
 
@@ -292,4 +283,4 @@ def test_removing_any_single_instruction_from_the_main_variant_is_reported():
     )
     for group in (commit[-2], wait[-1]):
         assert not copies.pop(group[0].instruction.line)[0].is_reported()
-    check_reported(copies.values(), HARMLESS["sm90"] + REDUNDANT_WITH_MULTICAST)
+    check_reported(copies.values(), HARMLESS["sm90"])

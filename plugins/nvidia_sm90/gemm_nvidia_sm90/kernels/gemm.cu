@@ -3,7 +3,7 @@
 //
 //   barrier        arrivals                                             who waits
 //   full[stage]    the producer, scale warps, and the stage's bytes     the consumers
-//   empty[stage]   each consumer warp of each block that we load for    the producer, and scale warps
+//   empty[stage]   each consumer warp of each block that we load for    whoever writes to the stage next
 //   turn[c]        consumer c, on issuing the last step of a tile       consumer c + 1
 //   own[c]         consumer c, on staging a slice or leaving a piece    consumer c
 //   arrived        the partial sums from the other splits of K          the consumers
@@ -62,25 +62,25 @@ void GEMM_KERNEL(const __grid_constant__ Arguments arguments) {
   const Ring<stages> ring{shared_base() + barriers_offset};
   const SplitSum split_sum{{ring.barriers + ring.barrier_bytes}, rank};
 
-  if (warp == producer_warp && ptx::elect()) {
-    arguments.prefetch_maps();
-  } else if (warp == 0 && ptx::elect()) {
+  // A launch ends later by whatever delays the first load of its last block. So the set-up and the prefetches fall
+  // to consumers' warps, which do not share the producer's scheduler.
+  if (warp == 1 && ptx::elect()) {
     ring.init(releases_per_stage, 1 + scale_warps * warp_threads);
     if constexpr (split > 1) split_sum.init();
     ptx::fence_mbarrier_init();
-  } else if (grouped && warp == 1) {
+  } else if (warp == 2 && ptx::elect()) {
+    arguments.prefetch_maps();
+  } else if (grouped && warp == 3) {
     ptx::wait_for_previous_grid();
     arguments.experts.write_table<token_stride>();
   }
-  __syncthreads();
+  __syncwarp();
+  // The cluster's barrier publishes the fenced mbarriers, and no other write, such as the experts' table.
+  if constexpr (grouped || cluster_blocks == 1) __syncthreads();
   if constexpr (cluster_blocks > 1) ptx::cluster_arrive();
 
   if (warp >= producer_warp) {
     if constexpr (producer_registers > 0) ptx::shrink_registers<producer_registers>();
-    if (!grouped && warp == producer_warp && ptx::elect()) {
-      Producer(arguments, rank, first_job()).prefetch(arguments.prefetch_steps);
-    }
-    __syncwarp();
     if constexpr (cluster_blocks > 1) ptx::cluster_wait();
     if (scale_warps > 0 && warp > producer_warp) {
       copy_scales(arguments, ring, rank, warp - producer_warp);
@@ -90,6 +90,10 @@ void GEMM_KERNEL(const __grid_constant__ Arguments arguments) {
     __syncwarp();
     if constexpr (split > 1) split_sum.watch();
   } else {
+    if (!grouped && warp == 3 && ptx::elect()) {
+      Producer(arguments, rank, first_job()).prefetch(arguments.prefetch_steps);
+    }
+    __syncwarp();
     if constexpr (consumer_registers > 0) ptx::grow_registers<consumer_registers>();
     const Mainloop mainloop(arguments, ring, {warp / warpgroup_warps, warp % warpgroup_warps}, rank);
     if constexpr (cluster_blocks > 1) ptx::cluster_wait();
