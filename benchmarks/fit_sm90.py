@@ -1,6 +1,6 @@
 """Fit the rates of sm90's cost model to measured times, and print them for `cost.py`.
 
-Each line of the input is JSON: a `case`, and its `points`, each a tag, a configuration and its time in µs.
+Each line of the input is JSON: a `card`, a `case`, and its `points`, each a configuration and its time in µs.
 `sweep_sm90.py` writes such a file. Every third random shape is kept out of the fit, to judge it by.
 """
 
@@ -24,7 +24,6 @@ from gemm_nvidia_sm90.defaults import geometry_for
 from gemm_nvidia_sm90.geometry import traits_of
 
 SEARCHED = ("tile_m", "tile_n", "cluster_m", "cluster_n", "split", "parts", "stream_k")
-DRAM_BYTES_PER_US = 3.35e6
 H100 = SHEETS["h100"]
 
 
@@ -34,14 +33,17 @@ def follows_rules(spec, config):
         ruled = geometry_for(spec, H100, {name: config[name] for name in ("swap", *SEARCHED)}).config
     except Unsupported:
         return False
-    return all(config[name] == getattr(ruled, name) for name in ("slabs", "blocks_per_sm", "band", "down"))
+    return all(
+        config[name] == getattr(ruled, name) for name in ("slabs", "stages", "buffers", "band", "down")
+    )
 
 
 class Shape:
     def __init__(self, record):
         self.case = Case(**record["case"])
+        self.dram = SHEETS[record["card"]].roofline.bytes_per_second / 1e6
         spec = Entrant(Sm90(), H100).spec(self.case)
-        measured = [(c, us) for tag, c, us in record["points"] if tag != "cublas" and follows_rules(spec, c)]
+        measured = [(c, us) for c, us in record["points"] if follows_rules(spec, c)]
         self.sides, times = [], []
         for swap in (False, True):
             points = [(c, us) for c, us in measured if c["swap"] == swap]
@@ -54,7 +56,7 @@ class Shape:
         self.times = np.array(times)
 
     def estimates(self, rates):
-        return np.concatenate([estimate(*side, 132, DRAM_BYTES_PER_US, rates) for side in self.sides])
+        return np.concatenate([estimate(*side, 132, self.dram, rates) for side in self.sides])
 
     def errors(self, rates):
         """What counts is the order among the fastest. Long products differ by less, and so weigh more."""
@@ -85,8 +87,8 @@ def fitted(shapes):
 
 def main() -> None:
     shapes = [Shape(json.loads(line)) for line in Path(sys.argv[1]).read_text("utf-8").splitlines()]
-    unseen = [shape for shape in shapes if shape.case.group == "random"][::3]
-    seen = [shape for shape in shapes if shape not in unseen]
+    kept_out = list(dict.fromkeys(shape.case for shape in shapes if shape.case.group == "random"))[::3]
+    seen, unseen = ([s for s in shapes if (s.case in kept_out) == is_out] for is_out in (False, True))
     rates = fitted(seen)
     print(rates)
     for name, group in (("fitted", seen), ("unseen", unseen)):

@@ -17,7 +17,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def captured(work: Work, repetitions: int) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
-    """The graph, and the output of its last repetition, which holds NaN until a replay."""
+    """The graph, and the output of its last repetition, which holds NaN, or else 0, until a replay."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
@@ -27,7 +27,11 @@ def captured(work: Work, repetitions: int) -> tuple[torch.cuda.CUDAGraph, torch.
             output = work()
         graph.capture_end()
     stream.synchronize()
-    return graph, output.fill_(torch.nan)
+    return graph, poisoned(output)
+
+
+def poisoned(output: torch.Tensor) -> torch.Tensor:
+    return output.fill_(torch.nan if output.is_floating_point() else 0)
 
 
 def race_graphs(

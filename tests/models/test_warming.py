@@ -36,15 +36,15 @@ WEIGHT = np.ones((264, 1001), np.float16)
 EXPERTS = gemm.quantize(np.stack([WEIGHT, WEIGHT]).swapaxes(1, 2), (128, 128))
 
 
-@pytest.mark.parametrize("layer", [dense, in_blocks])
-def test_it_builds_exactly_the_kernels_of_every_number_of_rows(compiled, layer):
+@pytest.mark.parametrize(("layer", "most"), [(dense, 90), (in_blocks, 280)])
+def test_it_builds_exactly_the_kernels_of_every_number_of_rows(compiled, layer, most):
     from gemm.dispatch import _build_spec
 
-    names = gemm.warm(**layer(90), **ON_EMULATOR)
+    names = gemm.warm(**layer(most), **ON_EMULATOR)
     warmed = set(compiled)
     compiled.clear()
     _build_spec.cache_clear()
-    assert sorted({gemm.plan(**layer(m), **ON_EMULATOR).kernel for m in range(1, 91)}) == names
+    assert sorted({gemm.plan(**layer(m), **ON_EMULATOR).kernel for m in range(1, most + 1)}) == names
     assert compiled == warmed
     assert len(names) > 3
 

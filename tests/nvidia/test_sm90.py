@@ -56,6 +56,31 @@ def test_a_block_takes_many_tiles_even_when_k_has_fewer_steps_than_it_holds_slic
         assert {"persistent", "held-slices"} <= check(device, rows, 264, k, config=WIDE).variants
 
 
+@pytest.mark.parametrize("steps", [1, 4, 6, 11])
+@pytest.mark.parametrize(
+    ("out", "n", "tile"),
+    [
+        ("bf16", 400, {"swap": True, "tile_m": 192, "tile_n": 200, "cluster_m": 1}),
+        ("fp32", 400, {"tile_m": 256, "tile_n": 128}),
+        ("bf16", 399, {"tile_n": 168}),
+    ],
+)
+def test_a_tile_is_staged_in_the_ring_at_whichever_stage_k_ends(device, out, n, tile, steps):
+    config = WIDE | tile | {"persistent": False, "stages": 4, "buffers": 0}
+    assert "staged-in-ring" in check(device, 392, n, 64 * steps, out=out, config=config).variants
+
+
+def test_a_ring_is_made_long_enough_for_the_tile_that_is_staged_in_it(device):
+    assert check(device, 128, 256, 64, out="fp32", config=WIDE | {"buffers": 0}).config.stages == 3
+
+
+@pytest.mark.parametrize("layout", ["rc", "cr"])
+@pytest.mark.parametrize("cut", [{}, {"split": 2}, {"parts": 2}, {"stream_k": 2}])
+@pytest.mark.parametrize("cluster", [{"cluster_m": 4}, {"cluster_m": 1, "cluster_n": 4}])
+def test_four_blocks_share_an_operand_however_k_is_cut(device, cluster, cut, layout):
+    check(device, 200, 216, 328, layout=layout, config=WIDE | {"tile_m": 64, "tile_n": 72} | cluster | cut)
+
+
 @pytest.mark.parametrize("piece_steps", [1, 3, 5])
 @pytest.mark.parametrize("share", [0.25, 0.75, 1.25, 1.9])
 def test_a_last_wave_is_right_however_it_is_cut_into_pieces(device, share, piece_steps):
@@ -167,9 +192,11 @@ def test_fp32_is_never_lowered_to_tf32_unasked(device):
         ("tile_m=128,tile_n=256,stages=5", "at most 4 fit"),
         ("split=8,cluster_m=2", "1 to 8"),
         ("split=4", "too short"),
+        ("persistent=true,store=tma,buffers=0", "needs persistent=false"),
+        ("tile_m=128,tile_n=256,stages=2,store=tma,buffers=0,persistent=false", "stages is at least 3"),
     ],
 )
 def test_an_illegal_config_is_refused_with_its_rule(config, rule):
     a = np.ones((128, 128), np.float16)
     with pytest.raises(gemm.Unsupported, match=rule):
-        gemm.plan(a, a, backend="sm90", device="emulator", config=config)
+        gemm.plan(a, a, out_dtype="fp32", backend="sm90", device="emulator", config=config)

@@ -28,11 +28,13 @@ _TILE_STEP = 8
 _SHAPES: dict[str, Iterable[int]] = {
     "tile_m": CONSUMERS,
     "tile_n": range(_TILE_STEP, 257, _TILE_STEP),
-    "cluster_m": (1, 2),
-    "cluster_n": (1, 2),
+    "cluster_m": (1, 2, 4),
+    "cluster_n": (1, 2, 4),
     "split": (1, 2, 3, 4, 6, 8),
 }
 _SEARCHED = (*_SHAPES, "parts", "stream_k")
+#: A cluster of more tiles has only been slower, and is used only if it is asked for.
+_MOST_SHARERS = 4
 #: So many of the best tilings are remembered.
 _LEADERS = 4
 #: A part of K is at least this many slabs for each block.
@@ -43,7 +45,7 @@ _DRAM_BYTES_PER_SECOND = 3.35e12
 
 
 def configs(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Sequence[Config]:
-    return LazyList(_legal(spec, device, with_required(spec, fixed)))
+    return LazyList(itertools.islice(every_config(spec, device, with_required(spec, fixed)), LISTED))
 
 
 def cost(spec: Spec, device: NvidiaDevice, config: Config) -> float:
@@ -52,16 +54,15 @@ def cost(spec: Spec, device: NvidiaDevice, config: Config) -> float:
     return float(min(_timed(search, device)[:, 0], default=math.nan))
 
 
-def _legal(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Iterator[Config]:
-    found, refusal = 0, None
+def every_config(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Iterator[Config]:
+    found, refusal = False, None
     for fields in _ranked(spec, device, fixed):
         try:
             yield geometry_for(spec, device, fields).config
         except Unsupported as error:
             refusal = refusal or error
         else:
-            if (found := found + 1) == LISTED:
-                return
+            found = True
     if refusal and not found:
         raise refusal
     if not found:
@@ -171,15 +172,17 @@ def _shapes(traits: Traits, card: Card, swap: bool, fixed: tuple[int | None, ...
     )
     rows = []
     for tile_m, tile_n, cluster_m, cluster_n in itertools.product(*tiles):
+        if cluster_m * cluster_n > _MOST_SHARERS and None in fixed[2:4]:
+            continue
         draft = replace(
             DRAFT, swap=swap, tile_m=tile_m, tile_n=tile_n, cluster_m=cluster_m, cluster_n=cluster_n
         )
         try:
-            Geometry(traits, draft, card).check()
+            (bare := Geometry(traits, draft, card)).check()
         except Unsupported:
             continue
         staged = with_staging(Geometry(traits, replace(draft, persistent=True, store=traits.stores[0]), card))
-        ring = (staged.a.lines, staged.b.lines, max(2, staged.most_stages))
+        ring = (staged.a.lines, staged.b.lines, max(2, staged.most_stages), bare.most_stages)
         rows += [
             (tile_m, tile_n, cluster_m, cluster_n, split, *ring, 1 - staged.config.held / staged.slices)
             for split in splits

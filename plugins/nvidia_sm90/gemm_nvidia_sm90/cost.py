@@ -23,9 +23,12 @@ Array = NDArray[Any]
 BAND_LINES = 2048
 #: Leaving a piece of a tile in scratch memory takes about as long as this many slabs.
 PIECE_SLABS = 8
+#: From this many steps on, a block with one tile stages its output in the ring.
+SPENT_RING_STEPS = 24
 
 _SUM_BYTES = 4
 _GPC_SMS = 16
+_WIDEST = 256
 
 
 class Sizes(NamedTuple):
@@ -53,6 +56,8 @@ class Tilings(NamedTuple):
     a_lines: Array
     b_lines: Array
     ring_slabs: Array
+    #: How many it holds where there are no staging buffers.
+    bare_ring_slabs: Array
     #: The share of a tile that a persistent block writes before it starts on the next.
     unheld: Array
     parts: Array
@@ -63,77 +68,73 @@ class Tilings(NamedTuple):
 
 @dataclass(frozen=True)
 class Rates:
-    """Fitted to the times of many tilings on many shapes, on an H100. Units are µs and bytes."""
+    """Fitted to the times of many tilings on many shapes, on an H100 and an H200. Units are µs and bytes."""
 
     #: Tensor-core cycles in a µs, under the power cap.
-    clock: float = 1370.0
+    clock: float = 1380.0
     #: The clock rises by this much of the share of SMs that are idle.
-    spare_power: float = 0.672
+    spare_power: float = 0.14
     #: The cycles that a promoted wgmma's additions and waits take, beside its own.
-    promotion: float = 226.0
+    promotion: float = 253.0
     #: With block scales on B, a slab takes this share more for each scale that a thread reads, or this share
     #: more if each column has its own.
-    each_scale: float = 0.002
-    scales_by_column: float = 0.5
+    each_scale: float = 0.0176
+    scales_by_column: float = 0.494
     #: Bytes in a µs: through one SM's shared memory, into one SM, out of L2 in all, and as a share of
     #: DRAM's peak.
-    shared: float = 274e3
-    sm_feed: float = 102e3
-    l2: float = 3.72e6
-    dram: float = 1.01
-    #: Into one SM, where K is cut into many ranges, so that nearly all that it loads must come from DRAM.
-    cut_feed: float = 70e3
+    shared: float = 287e3
+    sm_feed: float = 149e3
+    l2: float = 7.14e6
+    dram: float = 1.08
     #: DRAM is this much slower for each SM that does not draw on it, as a share of all SMs.
-    idle: float = 0.404
-    #: From a stage's release until it is full again.
-    latency: float = 1.43
+    idle: float = 0.269
     #: The share of L2's time that adds to DRAM's.
-    contention: float = 0.0789
-    #: The same for each further block that a stage's release must reach.
-    multicast_latency: float = 0.00837
+    contention: float = 0.339
+    #: From a stage's release until it is full again, and how much longer that takes once DRAM is saturated.
+    latency: float = 1.43
+    queueing: float = 0.498
     #: The producer's turn at one stage.
-    turn: float = 0.192
+    turn: float = 0.187
     #: Tiles of 192 and of 256 rows take this much longer than their wgmmas, as they draw more power.
-    rows_192: float = 0.000574
-    rows_256: float = 0.0145
+    rows_192: float = 0.0111
+    rows_256: float = 0.0109
+    #: So does a narrow tile, which reads A from shared memory more often: this much at half the full width.
+    narrow: float = 0.006
     #: A ring of under four slabs cannot ride out a miss in L2, and loses this share.
-    shallow: float = 0.0199
+    shallow: float = 0.0518
     #: A slab in which TMA must zero-fill part of a box.
     fill: float = 1.04
-    #: The share of their bytes that the larger and the smaller operand cost L2, when many clusters load them.
-    merged_larger: float = 0.285
-    merged_smaller: float = 0.123
+    #: How well a GPC merges loads of the same lines: of the operand that consecutive tiles share, and of the
+    #: other one. Multicast loads merge only this share as well.
+    mates_in_order: float = 0.733
+    mates_across: float = 0.419
+    multicast_mates: float = 0.127
     #: How sharply the slowest resource takes over from the others.
-    sharpness: float = 11.9
-    #: The share of L2's time that shows even when L2 is not the limit, as it draws on the same power.
-    l2_power: float = 0.0238
-    #: The further share of it that shows when neighbouring clusters multicast the same lines.
-    crowded: float = 0.0267
-    launch: float = 0.563
+    sharpness: float = 11.0
+    launch: float = 0.694
     #: For each block of a cluster beyond the first.
-    cluster: float = 0.0401
-    #: What a launch saves by starting beside the one before: on the same SMs, or on those that it left empty.
-    early: float = 0.122
-    half_empty: float = 0.0127
+    cluster: float = 0.02
+    #: What a launch saves by starting beside the one before, on the same SMs.
+    early: float = 0.267
     #: The end of a tile, and what block scales add to it where they leave a consumer of two strips no slack.
-    tile: float = 0.787
-    scaled_tile: float = 0.8
+    tile: float = 1.09
+    scaled_tile: float = 0.121
     #: Bytes in a µs out of one SM: staged, and straight from registers.
-    staged_store: float = 100e3
-    direct_store: float = 27e3
+    staged_store: float = 184e3
+    direct_store: float = 22.2e3
     #: The cost of transposing an output, as a share of storing it.
-    transposing: float = 0.0787
+    transposing: float = 0.47
     #: The same for a tile whose rows end within a cache line.
-    ragged: float = 0.144
-    ragged_tile: float = 0.228
-    #: A sum within a cluster, and one in a second launch: the time to start each, and its bytes in a µs.
-    split: float = 0.171
-    exchange: float = 17.8e3
-    finish: float = 3.34
-    partials: float = 1.17e6
+    ragged: float = 0.0694
+    #: A sum within a cluster: the time to start it, and its bytes in a µs.
+    split: float = 0.18
+    exchange: float = 21e3
+    #: The same for a sum in a second launch.
+    finish: float = 1.76
+    partials: float = 2.44e6
     #: Adding up a tile's pieces: the time to start, and bytes in a µs through one SM.
-    pieces: float = 3.33
-    piece_bytes: float = 64.8e3
+    pieces: float = 3.71
+    piece_bytes: float = 55e3
 
 
 RATES = Rates()
@@ -144,6 +145,11 @@ def starts_beside(tile_m: Any, tile_n: Any, slabs: Any) -> Any:
     return (tile_m == MMA_ROWS) & (tile_n <= 32) & (slabs <= 12)
 
 
+def runs_down(m: int, n: int, width: int) -> bool:
+    """Whether consecutive tiles share A's lines. `width` is that of a whole row of tiles."""
+    return m > n and width <= BAND_LINES
+
+
 def estimate(
     sizes: Sizes, traits: Traits, t: Tilings, sm_count: int, dram_bytes_per_us: float, rates: Rates = RATES
 ) -> Array:
@@ -151,7 +157,6 @@ def estimate(
     work = _Work.of(sizes, traits, t, sm_count)
     launch = rates.launch + rates.cluster * (t.cluster_m * t.cluster_n * t.split - 1)
     launch -= rates.early * np.where(starts_beside(t.tile_m, t.tile_n, work.tile_slabs), work.waves == 1, 0)
-    launch -= rates.half_empty * (2 * work.tiles <= sm_count)
     mainloop = _mainloop(sizes, traits, t, work, dram_bytes_per_us, rates)
     time: Array = launch + mainloop + _tile_ends(sizes, traits, t, work, rates) + _sums(sizes, t, work, rates)
     return time
@@ -203,6 +208,9 @@ def _last_wave(tiles: Array, tile_slabs: Array, t: Tilings) -> tuple[Array, Arra
 
 def _mainloop(sizes: Sizes, traits: Traits, t: Tilings, work: _Work, dram_peak: float, rates: Rates) -> Array:
     slabs, strips = work.slabs, t.tile_m / MMA_ROWS
+    has_one_tile = (work.waves == 1) & (t.stream_k == 0) | (t.parts > 1)
+    is_bare = (t.split > 1) | has_one_tile & (work.tile_slabs >= SPENT_RING_STEPS)
+    ring_slabs = np.where(is_bare, t.bare_ring_slabs, t.ring_slabs)
 
     # A wgmma takes N / 2 cycles, unless reading its operands from shared memory takes longer.
     strip_cycles = 4 * np.maximum(t.tile_n / 2, 16 + t.tile_n / 4)
@@ -213,28 +221,20 @@ def _mainloop(sizes: Sizes, traits: Traits, t: Tilings, work: _Work, dram_peak: 
         run = np.gcd(t.tile_n.astype(int), block[0])
         cycles *= 1 + np.where(run % 8, rates.scales_by_column, rates.each_scale * t.tile_n / run)
     tensor = slabs * cycles / rates.clock * (1 - rates.spare_power * work.idle)
-    tensor *= 1 + rates.shallow * (t.ring_slabs < 4)
+    tensor *= 1 + rates.narrow * (_WIDEST / np.maximum(t.tile_n, _WIDEST / 2) - 1)
+    tensor *= 1 + rates.shallow * (ring_slabs < 4)
     if not traits.promoted:
         tensor *= 1 + rates.rows_192 * (t.tile_m == 192) + rates.rows_256 * (t.tile_m == 256)
 
     a_bytes, a_fills = _panel(sizes.m, t.tile_m, t.a_lines, t.cluster_n, traits.a_k_major)
     b_bytes, b_fills = _panel(sizes.n, t.tile_n, t.b_lines, t.cluster_m, traits.b_k_major)
     edge_tile = (a_fills + b_fills) * work.tile_slabs * rates.fill + tensor * (1 - 1 / work.waves)
-    is_wide_split = t.split > 4
-    feed = (
-        slabs * (a_bytes + b_bytes) / np.where(is_wide_split | (t.parts > 1), rates.cut_feed, rates.sm_feed)
-    )
+    feed = slabs * (a_bytes + b_bytes) / rates.sm_feed
     shared = slabs * (strips * (MMA_ROWS + t.tile_n) * SWIZZLE_BYTES + a_bytes + b_bytes) / rates.shared
-    latency = rates.latency + rates.multicast_latency * (t.cluster_m * t.cluster_n - 1)
-    ring = slabs * latency / (t.ring_slabs - 1)
     turns = slabs * rates.turn / np.where((t.a_lines + t.b_lines) * SWIZZLE_BYTES <= THIN_SLAB_BYTES, 2, 1)
 
-    # L2 merges some of the requests of clusters that take the same lines, but a wide split leaves room
-    # in a GPC for only two or three of them.
-    neighbours = np.where(is_wide_split, _GPC_SMS / t.split, np.inf)
-    a_merged, b_merged = (rates.merged_larger, rates.merged_smaller)[:: 1 if sizes.m > sizes.n else -1]
-    a_loaded = a_bytes / t.cluster_n * (a_merged + (1 - a_merged) / np.minimum(work.columns, neighbours))
-    b_loaded = b_bytes / t.cluster_m * (b_merged + (1 - b_merged) / np.minimum(work.rows, neighbours))
+    a_share, b_share = _unmerged(sizes, t, work, rates)
+    a_loaded, b_loaded = a_bytes / t.cluster_n * a_share, b_bytes / t.cluster_m * b_share
     l2 = work.tiles * work.tile_slabs * (a_loaded + b_loaded) / rates.l2
 
     moved = (
@@ -243,18 +243,31 @@ def _mainloop(sizes: Sizes, traits: Traits, t: Tilings, work: _Work, dram_peak: 
     stream = sizes.batches * moved / (rates.dram * dram_peak)
     dram = stream * (1 + rates.idle * work.idle) + rates.contention * l2
 
+    saturation = (stream / np.maximum(stream, tensor)) ** 4
+    ring = slabs * (rates.latency + rates.queueing * saturation) / (ring_slabs - 1)
+
     resources = np.stack([tensor, edge_tile, feed, shared, ring, turns, l2, dram])
     time: Array = np.linalg.norm(resources, rates.sharpness, axis=0)
-    time += rates.l2_power * l2 + rates.crowded * _crowding(sizes, t, work) * l2 * (l2 / time)
     return time
 
 
-def _crowding(sizes: Sizes, t: Tilings, work: _Work) -> Array:
-    """Up to 1, where many neighbouring clusters all multicast the same lines."""
-    runs_down = sizes.n < sizes.m and sizes.n <= BAND_LINES
-    sharers, neighbours = (t.cluster_n, work.columns) if runs_down else (t.cluster_m, work.rows)
-    crowding: Array = (sharers > 1) * (1 - 1 / neighbours) ** 2
-    return crowding
+def _unmerged(sizes: Sizes, t: Tilings, work: _Work, rates: Rates) -> list[Array]:
+    """For A and for B, the share of loads that reach L2. Each GPC merges those of the same lines.
+
+    Clusters start on whichever SMs fall idle, so a GPC holds nearly a random sample of a wave's tiles.
+    """
+    at_once = np.minimum(work.rows * work.columns * sizes.batches * t.parts, np.maximum(t.resident, 1))
+    down = runs_down(sizes.m, sizes.n, sizes.n)
+    band_rows = at_once / np.minimum(work.columns, at_once) if down else BAND_LINES / t.tile_m / t.cluster_m
+    rows = np.minimum(work.rows, band_rows)
+    columns = np.minimum(work.columns, at_once / rows)
+    # The chance that some other cluster of the wave is in the same GPC.
+    chance = (_GPC_SMS / (t.cluster_m * t.cluster_n * t.split) - 1) / np.maximum(at_once - 1, 1)
+    weights = (rates.mates_in_order, rates.mates_across)[:: 1 if down else -1]
+    return [
+        1 / (1 + weight * np.where(sharers > 1, rates.multicast_mates, 1) * chance * (readers - 1))
+        for readers, sharers, weight in zip((columns, rows), (t.cluster_n, t.cluster_m), weights, strict=True)
+    ]
 
 
 def _tile_ends(sizes: Sizes, traits: Traits, t: Tilings, work: _Work, rates: Rates) -> Array:
@@ -268,11 +281,7 @@ def _tile_ends(sizes: Sizes, traits: Traits, t: Tilings, work: _Work, rates: Rat
     )
     is_ragged = (t.tile_n * traits.output.itemsize % SWIZZLE_BYTES != 0) & (not is_transposed)
     store *= 1 + rates.ragged * is_ragged
-    end = (
-        rates.tile
-        + rates.ragged_tile * is_ragged
-        + rates.scaled_tile * any(traits.blocks) * (t.tile_m == 256)
-    )
+    end = rates.tile + rates.scaled_tile * any(traits.blocks) * (t.tile_m == 256)
     time: Array = work.waves * end + store * (1 + (work.waves - 1) * np.where(is_direct, 1, t.unheld))
     return time
 

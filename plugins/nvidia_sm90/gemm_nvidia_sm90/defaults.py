@@ -11,7 +11,7 @@ from gemm import Spec, Unsupported
 from gemm_nvidia_common import NvidiaDevice, ceil_div
 from gemm_nvidia_common.lowering import lower
 from gemm_nvidia_sm90.config import Config
-from gemm_nvidia_sm90.cost import BAND_LINES, starts_beside
+from gemm_nvidia_sm90.cost import BAND_LINES, SPENT_RING_STEPS, runs_down, starts_beside
 from gemm_nvidia_sm90.geometry import (
     SLICE_REGISTERS,
     SWIZZLE_BYTES,
@@ -141,7 +141,19 @@ def _whole_tile(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[st
 def _stages(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any]:
     """A stage that is never filled still takes the producer a turn, on its way out."""
     needed = geometry.most_stages if geometry.config.persistent else _steps(geometry, spec) + 1
-    return {"stages": min(geometry.most_stages, max(2, needed))}
+    return {"stages": min(geometry.most_stages, max(geometry.fewest_stages, needed))}
+
+
+def _spent_ring(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any]:
+    """A block with one tile can stage it in the ring. That makes room for a stage, or spares waits.
+
+    A short tile mostly loses by it, by up to 4%.
+    """
+    config, bare = geometry.config, _with(geometry, buffers=0)
+    gains = bare.most_stages > geometry.most_stages or config.buffers < geometry.slices
+    is_long = _steps(geometry, spec) >= SPENT_RING_STEPS
+    fits = not config.persistent and bare.fewest_stages <= config.stages
+    return {"buffers": 0} if gains and is_long and fits else {}
 
 
 def _overlap(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any]:
@@ -185,7 +197,7 @@ def _lead(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any
 def _locality(geometry: Geometry, spec: Spec, device: NvidiaDevice) -> dict[str, Any]:
     """Tiles that share the larger operand's lines run at the same time, if they are few enough."""
     config, (_, columns) = geometry.config, geometry.grid(spec)
-    down = spec.m > spec.n and columns * config.tile_n * config.cluster_n <= BAND_LINES
+    down = runs_down(spec.m, spec.n, columns * config.tile_n * config.cluster_n)
     down = config.swap if spec.offsets else down  # an expert's bands always run along the features
     lines = config.tile_n * config.cluster_n if down else config.tile_m * config.cluster_m
     return {"down": down, "band": max(1, BAND_LINES // lines)}
@@ -200,6 +212,8 @@ _RULES: tuple[Callable[[Geometry, Spec, NvidiaDevice], dict[str, Any]], ...] = (
     _overlap,
     _prefetch,
     _stages,
+    _spent_ring,
+    _stages,  # again, with any room that has been freed
     _lead,
     _locality,
 )

@@ -238,8 +238,11 @@ class Geometry:
         return self.consumers * self.config.buffers * SLICE_BYTES
 
     @property
-    def ring_holds_output(self) -> bool:
-        return self.config.stages * (self.stage_bytes // SLICE_BYTES) >= self.consumers * self.slices
+    def fewest_stages(self) -> int:
+        """With no buffers, the ring must hold the tile's output, in whole slices."""
+        if self.config.buffers or self.config.store == "direct":
+            return 2
+        return max(2, ceil_div(self.consumers * self.slices, self.stage_bytes // SLICE_BYTES))
 
     @property
     def _inbox_bytes(self) -> int:
@@ -298,17 +301,18 @@ class Geometry:
             "a split needs store=direct and persistent=false",
         )
         _require(config.buffers in range(17 if staged else 1), "buffers is up to 16, and 0 for store=direct")
-        if staged and not config.buffers:
-            _require(not config.persistent, "buffers=0 needs persistent=false or store=direct")
-            _require(self.ring_holds_output, "with buffers=0, the tile's output must fit in the stages")
+        _require(
+            bool(config.buffers) or not (staged and config.persistent),
+            "buffers=0 needs persistent=false or store=direct",
+        )
         most_held = self.slices if staged and config.persistent else 0
         _require(0 <= config.held <= most_held, f"held is 0 to {most_held} here")
         _require(
             self.spare_registers >= 0, f"it needs {-self.spare_registers} more registers than a consumer has"
         )
         _require(
-            2 <= config.stages <= self.most_stages,
-            f"stages is at least 2, and at most {self.most_stages} fit",
+            self.fewest_stages <= config.stages <= self.most_stages,
+            f"stages is at least {self.fewest_stages}, and at most {self.most_stages} fit",
         )
         _require(
             self.barriers_offset <= self.shared_budget, "the tile's output does not fit in shared memory"

@@ -59,6 +59,16 @@ VARIANTS = (
         persistent=False,
     ),
     *_variants("store-transposed rows-256 one-buffer", swap=True, tile_m=256, tile_n=72, buffers=1),
+    *_variants(
+        "staged-in-ring multicast-to-four",
+        recipe={"layout": "rr"},
+        tile_n=232,
+        cluster_m=4,
+        stages=2,
+        persistent=False,
+        buffers=0,
+        lead=0,
+    ),
     *_variants("repack-shifted store-vector", recipe={"aligned": False}, store="vector"),
     *_variants("store-vector-transposed", recipe={"aligned": False}, swap=True, tile_n=80, store="vector"),
     *_variants(
@@ -126,6 +136,7 @@ def variants_of(spec: Spec, lowered: Lowered, geometry: Geometry) -> frozenset[s
         "multicast-a": config.cluster_n > 1,
         "multicast-b": config.cluster_m > 1,
         "multicast-both": config.cluster_m > 1 and config.cluster_n > 1,
+        "multicast-to-four": 4 in (config.cluster_m, config.cluster_n),
         "split-in-cluster": config.split > 1,
         "split-with-multicast": config.split > 1 and multicast,
         "split-in-parts": config.parts > 1,
@@ -143,6 +154,7 @@ def variants_of(spec: Spec, lowered: Lowered, geometry: Geometry) -> frozenset[s
         "narrow-last-slice": staged and config.tile_n % geometry.slice_columns != 0,
         "held-slices": config.held > 0,
         "taking-turns": config.lead > 0 and geometry.consumers > 1 and not traits.promoted,
+        "staged-in-ring": staged and config.buffers == 0,
         "one-buffer": config.persistent and config.buffers == 1,
     }
     repacks = {f"repack-{method}" for method in lowered.repacking.methods}

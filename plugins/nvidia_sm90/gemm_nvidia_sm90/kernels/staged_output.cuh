@@ -101,7 +101,7 @@ class StagedOutput {
     return shared_base() + staging_offset + own * slice_bytes;
   }
 
-  // Other consumers may still be reading the last stages. So those that finish first take the oldest.
+  // Waits until every consumer has read the stage. Those that finish first take the oldest, and so seldom wait.
   INLINE SharedAddress room_in_ring(int slice) const {
     const int place = consumer.index * slices + slice, stage = spent.stage + place / stage_slices;
     const bool wraps = stage >= stages;
