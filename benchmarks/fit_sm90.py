@@ -1,13 +1,15 @@
 """Fit the rates of sm90's cost model to measured times, and print them for `cost.py`.
 
-Each line of the input is JSON: a `card`, a `case`, and its `points`, each a configuration and its time in µs.
+    python benchmarks/fit_sm90.py benchmarks/sm90_times.jsonl.gz [times.jsonl ...]
+
+Each line of an input is JSON: a `card`, a `case`, and its `points`, each a configuration and its time in µs.
 `sweep_sm90.py` writes such a file. Every third random shape is kept out of the fit, to judge it by.
 """
 
 import dataclasses
+import gzip
 import json
 import sys
-from pathlib import Path
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -85,8 +87,13 @@ def fitted(shapes):
     return Rates(*(float(f"{rate:.3g}") for rate in start * np.exp(best.x)))
 
 
+def records(path):
+    with (gzip.open if path.endswith(".gz") else open)(path, "rb") as lines:
+        return [json.loads(line) for line in lines if line.strip()]
+
+
 def main() -> None:
-    shapes = [Shape(json.loads(line)) for line in Path(sys.argv[1]).read_text("utf-8").splitlines()]
+    shapes = [Shape(record) for path in sys.argv[1:] for record in records(path)]
     kept_out = list(dict.fromkeys(shape.case for shape in shapes if shape.case.group == "random"))[::3]
     seen, unseen = ([s for s in shapes if (s.case in kept_out) == is_out] for is_out in (False, True))
     rates = fitted(seen)
