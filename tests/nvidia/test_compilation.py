@@ -1,5 +1,6 @@
 """Kernels assemble with no spill, no stack frame and no serialised wgmma. This needs NVRTC, and no GPU."""
 
+import contextlib
 import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -164,6 +165,25 @@ def test_the_choices_for_random_block_scaled_and_grouped_products_assemble_clean
         features = {"block_scaled": dtype == "e4m3", "experts": experts, "bias": rng.random() < 0.3}
         cases.append(Case("", m, n, k, dtype, **features))
     assert faults([(case.problem().spec, {}) for case in cases]) == {}
+
+
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        {"activation": "gelu_tanh"},
+        {"activation": "silu"},
+        {"out": "bf16", "terms": ("c", "bias", "scale_b")},
+    ],
+)
+def test_the_widest_tile_of_two_strips_leaves_room_for_its_epilogue(epilogue):
+    spec = spec_for(4096, 4096, 480, "tf32", **epilogue)
+    fixed = dict.fromkeys(("swap", "persistent"), "terms" in epilogue) | {"tile_m": 256, "stream_k": 0}
+    fixed |= dict.fromkeys(("cluster_m", "cluster_n", "split", "parts"), 1)
+    for width in range(256, 0, -8):
+        with contextlib.suppress(Unsupported):
+            found = faults([(spec, fixed | {"tile_n": width})])
+            break
+    assert (width > 128, found) == (True, {})
 
 
 def test_block_scales_that_span_over_32_bits_are_refused():

@@ -61,6 +61,8 @@ class Traits:
     blocks: tuple[tuple[int, int] | None, ...] = (None, None)
     #: The room in the table of a grouped product's experts.
     most_experts: int = 0
+    #: What the epilogue needs beyond `working_registers` in a consumer of two strips.
+    second_strip_registers: int = 0
 
     @property
     def slab_k(self) -> int:
@@ -84,6 +86,7 @@ def traits_of(spec: Spec, swapped: bool = False) -> Traits:
         working_registers=_working_registers(spec),
         blocks=tuple(block and (block[0], block[1] // SWIZZLE_BYTES) for block in blocks),
         most_experts=max(WARP_THREADS, 1 << (spec.batch[0] - 1).bit_length()) if spec.offsets else 0,
+        second_strip_registers=_second_strip_registers(spec),
     )
 
 
@@ -93,6 +96,13 @@ def _working_registers(spec: Spec) -> int:
     for_terms = sum(12 if term.layout.strides[-1] else 2 for term in vectors)
     converts = spec.a.dtype is DType.int8 and spec.d.dtype is not DType.int32
     return _PLAIN_REGISTERS + for_terms + 32 * bool(spec.c) + 8 * (bool(spec.activation) + converts)
+
+
+def _second_strip_registers(spec: Spec) -> int:
+    """Found from ptxas's logs: a sigmoid on 32-bit outputs, and c with two vectors, spill without these."""
+    has_wide_sigmoid = spec.activation in ("gelu_tanh", "silu") and spec.d.dtype.itemsize == 4
+    has_many_terms = bool(spec.c) and sum(map(bool, terms(spec).values())) > 2
+    return 32 * has_wide_sigmoid + 8 * has_many_terms
 
 
 @dataclass(frozen=True)
@@ -181,6 +191,7 @@ class Geometry:
         is_vector = self.config.store == "vector" or bool(self.traits.most_experts)
         for_store = max(_STORE_REGISTERS[self.traits.stores[0]], _STORE_REGISTERS["vector"] * is_vector)
         addressing = 8 * (bool(held) + self.strips - 1) + self.strips * for_store
+        addressing += (self.strips - 1) * self.traits.second_strip_registers
         if self.config.stream_k:
             is_fused = self.traits.working_registers > _PLAIN_REGISTERS
             addressing += 4 * is_fused + 16 * (self.strips - 1)
