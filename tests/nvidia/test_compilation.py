@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -90,6 +91,15 @@ def suite(*groups):
 def test_every_variant_assembles_cleanly(backend, card):
     largest = suite("fp32", "fp64")[1:] if backend is Sm80 else []
     assert faults([*map(recipe, backend.variants), *largest], backend, card) == {}
+
+
+def test_no_sm90_variant_takes_its_descriptors_off_the_uniform_registers():
+    """If ptxas doubts that a warp stays together, it moves each one over with R2UR, between the wgmmas."""
+    programs = list(programs_of(map(recipe, Sm90.variants), Sm90(), H100()))
+    with ThreadPoolExecutor() as pool:
+        groups = [re.search(r"GMMA.*?gsb0", code, re.DOTALL) for code in pool.map(sass, programs)]
+    assert any(groups)
+    assert [p for p, group in zip(programs, groups, strict=True) if group and "R2UR" in group[0]] == []
 
 
 def test_the_choices_for_the_default_suite_assemble_cleanly():
