@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from gemm.arrays import is_tensor
 from gemm.arrays.device_array import DeviceArray
+from gemm.arrays.dlpack import host_view
 from gemm.errors import InvalidInput
 
 
@@ -29,6 +30,8 @@ def read_offsets(offsets: Any, a: Any) -> Any:
         return offsets.astype(np.int32, copy=False)
     is_wide = str(getattr(offsets, "dtype", "")).endswith("int64")
     if not is_tensor(offsets):
+        if not isinstance(offsets, DeviceArray) and (ends_on_host := host_view(offsets)) is not None:
+            _check(ends_on_host, a)
         return offsets.astype(np.int32) if is_wide and hasattr(offsets, "astype") else offsets
     if offsets.is_cpu and not offsets.is_floating_point():
         _check(np.array(offsets.tolist(), np.int64), a)

@@ -226,7 +226,7 @@ def _scale(
 
 def _rows_merged(spec: Spec) -> Spec:
     """Turn a batch that shares one B, as in x[batch, rows, k] @ W, into one taller product."""
-    if not spec.batch or spec.block_a:
+    if not spec.batch or (spec.block_a and spec.block_a[0] > 1):
         return spec
     layouts = {}
     for slot, operand in spec.operands.items():

@@ -25,13 +25,15 @@ def quantize(x: Array, block: Block = (1, 128), dtype: object = "e4m3") -> tuple
 
     Use blocks of (1, 128) for `a`, and (128, 128) for `b`. A block's largest finite magnitude becomes the
     type's largest. The values keep the order that `x` has in memory, and the scales get the one that kernels
-    read fastest. Neither has a gradient.
+    read fastest. There is no gradient, so a tensor that needs one is refused.
     """
     block, target = Scale(None, block).block, DType.parse(dtype)
     if not target.is_fp8:
         raise InvalidInput(f"quantize makes e4m3 or e5m2, not {target}")
     library = _library(x)
-    matrices: Any = x.detach() if is_tensor(x) else x  # type: ignore[attr-defined]
+    matrices: Any = x
+    if is_tensor(x) and matrices.requires_grad and library.is_grad_enabled():
+        raise Unsupported("quantize has no gradient; call it under torch.no_grad(), or on a detached tensor")
     if DType.parse(matrices.dtype) not in _SOURCES or matrices.ndim < 2:
         raise InvalidInput(
             f"quantize takes a matrix of {', '.join(map(str, _SOURCES))}, "
@@ -42,8 +44,8 @@ def quantize(x: Array, block: Block = (1, 128), dtype: object = "e4m3") -> tuple
         values, scales = (_turned(y) for y in _by_rows(library, _turned(matrices), block[::-1], target))
     else:
         values, scales = _by_rows(library, matrices, block, target)
-    if block[0] <= block[1]:
-        return values, Scale(_turned(_row_major(_turned(scales))), block)
+    if block[0] <= block[1]:  # the rows of a whole batch lie side by side, so that it folds into one matrix
+        return values, Scale(library.moveaxis(_row_major(library.moveaxis(scales, -1, 0)), 0, -1), block)
     return values, Scale(_row_major(scales), block)
 
 

@@ -116,3 +116,22 @@ def test_bad_arguments_to_quantize_are_refused(arguments, message):
 def test_quantize_refuses_a_masked_array():
     with pytest.raises(gemm.InvalidInput, match="masked"):
         gemm.quantize(np.ma.masked_greater(np.arange(8.0).reshape(2, 4), 5))
+
+
+def test_quantize_refuses_to_drop_a_gradient():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(gemm.Unsupported, match="quantize has no gradient"):
+        gemm.quantize(weight := torch.ones(2, 4, requires_grad=True))
+    with torch.no_grad():
+        assert gemm.quantize(weight)[0].tolist() == [[448] * 4] * 2
+
+
+@pytest.mark.parametrize("batch", [(7, 1), (4, 5), (2, 3, 5)])
+@pytest.mark.parametrize("height", [1, 4])
+def test_a_quantized_batch_is_one_taller_product_unless_its_blocks_span_rows(batch, height):
+    a, scale_a = gemm.quantize(normal((*batch, 300), "fp32"), (height, 128))
+    b, scale_b = gemm.quantize(normal((300, 9), "fp32"), (128, 128))
+    keywords = {"scale_a": scale_a, "scale_b": scale_b, "out_dtype": "fp32"}
+    assert bool(gemm.plan(a, b, **keywords).spec.batch) == (height > 1)
+    want = restored(a, scale_a) @ restored(b, scale_b)
+    np.testing.assert_allclose(gemm.matmul(a, b, **keywords), want, atol=1e-4)

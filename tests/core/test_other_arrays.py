@@ -76,6 +76,13 @@ def test_jax_arrays_are_quantized_and_grouped(jax):
     assert d[:, 0].tolist() == [256, 256, 256, 256, 0]
 
 
+def test_bad_offsets_are_refused_from_any_producer_on_the_host():
+    xp = pytest.importorskip("array_api_strict")
+    for offsets in (Producer(np.int32([3, 2])), xp.asarray([3, 2])):
+        with pytest.raises(gemm.InvalidInput, match=r"offsets\[1\] is 2"):
+            gemm.grouped_matmul(xp.asarray(A), xp.asarray(np.stack([B, B])), offsets)
+
+
 def test_jax_is_refused_where_it_has_no_memory_to_give(jax):
     x = jax.numpy.ones((2, 2))
     with pytest.raises(gemm.InvalidInput, match="out is read-only"):

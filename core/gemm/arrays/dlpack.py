@@ -6,6 +6,7 @@ import ctypes
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gemm.arrays.framework import Description
 from gemm.dtypes import DType
@@ -98,6 +99,14 @@ def read(array: Any) -> tuple[int, Description]:
     return address, Description(
         Operand(dtype, Layout(shape, strides, address)), device, not flags & _READ_ONLY
     )
+
+
+def host_view(array: Any) -> NDArray[Any] | None:
+    """A producer's array, if it is on the CPU and NumPy can take it."""
+    try:
+        return np.from_dlpack(array) if array.__dlpack_device__()[0] == _CPU else None
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
+        return None
 
 
 def device_of(name: str) -> tuple[int, int]:
