@@ -28,9 +28,19 @@ def check_a_feed_forward_block(mesh, converts_first):
     assert communication.get_total_counts() == 1, communication.get_comm_counts()  # the one all-reduce
     assert type(model[2]) is gemm.torch.Linear
     torch.testing.assert_close(got := model(x), want := whole(x))
+    with torch.inference_mode():
+        torch.testing.assert_close(model(x.detach()), want)
     ours = torch.autograd.grad(got.square().sum(), [x, *model.parameters()])
     theirs = torch.autograd.grad(want.square().sum(), [x, *whole.parameters()])
     torch.testing.assert_close((ours[0], *(gradient.full_tensor() for gradient in ours[1:])), theirs)
+
+
+def check_a_broadcast_of_awkward_weights():
+    layer = gemm.torch.convert(nn.Linear(7, 10).eval().requires_grad_(False))
+    want = layer.weight.clone()
+    layer.weight += distributed.get_rank()
+    distributed.broadcast(layer.weight.data, 0)
+    assert torch.equal(layer.weight, want)
 
 
 def check_every_placement(mesh):
@@ -57,6 +67,7 @@ if __name__ == "__main__":
     two_ranks = init_device_mesh("cpu", (2,))
     check_a_feed_forward_block(two_ranks, converts_first=True)
     check_a_feed_forward_block(two_ranks, converts_first=False)
+    check_a_broadcast_of_awkward_weights()
     check_every_placement(two_ranks)
     distributed.destroy_process_group()
     print("matched")

@@ -161,3 +161,8 @@ def test_a_named_backend_without_fp32_still_gives_the_gradients_of_a_wide_output
     a, b = (torch.ones(8, 8, dtype=torch.bfloat16, requires_grad=True) for _ in "ab")
     gemm.matmul(a, b, out_dtype="fp32", backend="sm90", device="emulator").sum().backward()
     assert a.grad.unique().tolist() == b.grad.unique().tolist() == [8]
+
+
+def test_batched_gradients_are_refused():
+    with pytest.raises(gemm.Unsupported, match="no batched gradients"):
+        torch.autograd.functional.jacobian(lambda x: gemm.matmul(x, x), torch.ones(2, 2), vectorize=True)

@@ -42,27 +42,17 @@ def test_a_converted_model_trains_as_the_original_does(model):
 def test_inference_takes_square_and_oblong_weights_the_right_way_round(model, mode):
     model.extend([nn.Linear(3, 3, bias=False), nn.Linear(3, 3)])
     want = model(x := torch.randn(2, 4, 7))
-    gemm.torch.convert(model)
+    gemm.torch.convert(model.eval())
     with mode():
         for _ in range(2):
             gemm.matmul(want, model[3].weight)  # the same tensors, for another product
             torch.testing.assert_close(model(x), want)
 
 
-def test_an_awkward_weight_is_padded_once_and_stays_so(model):
-    gemm.torch.convert(model)
-    assert (model[0].weight.shape, model[0].weight.stride()) == ((12, 7), (8, 1))
-    assert model[2][0].weight.is_contiguous()
-    model.bfloat16()
-    assert (model[0].weight.stride(), model[2][0].weight.stride()) == ((8, 1), (16, 1))
-    assert copy.deepcopy(model)[0].weight.stride() == (8, 1)
-    assert gemm.torch.convert(nn.Linear(7, 12), pad=False).weight.is_contiguous()
-
-
 def test_the_state_dict_moves_both_ways_and_through_safetensors(model):
     files = pytest.importorskip("safetensors.torch")
     plain, x = copy.deepcopy(model), torch.randn(4, 7)
-    saved = files.load(files.save(gemm.torch.convert(model).state_dict()))
+    saved = files.load(files.save(gemm.torch.convert(model.eval()).state_dict()))
     torch.testing.assert_close(saved, dict(plain.state_dict()), rtol=0, atol=0)
     doubled = {name: 2 * value for name, value in saved.items()}
     for assign in (False, True):
@@ -73,7 +63,7 @@ def test_the_state_dict_moves_both_ways_and_through_safetensors(model):
 
 
 def test_a_whole_model_pickles_with_its_settings(model):
-    torch.save(gemm.torch.convert(model, batch_invariant=True), file := io.BytesIO())
+    torch.save(gemm.torch.convert(model.eval(), batch_invariant=True), file := io.BytesIO())
     loaded, x = torch.load(io.BytesIO(file.getvalue()), weights_only=False), torch.randn(4, 7)
     assert loaded[0].batch_invariant
     assert torch.equal(loaded(x), model(x))
@@ -88,7 +78,8 @@ def test_ties_hooks_and_subclasses_are_kept():
     model[2].weight = model[0].weight
     model[2].register_forward_hook(lambda module, inputs, output: -output)
     want = model(tokens := torch.arange(5))
-    gemm.torch.convert(model)
+    gemm.torch.convert(model.eval())
+    assert model[2].weight.is_contiguous()
     assert model[2].weight is model[0].weight
     assert type(model[1]) is Doubling
     torch.testing.assert_close(model(tokens), want)
@@ -101,7 +92,7 @@ def test_a_batch_invariant_layer_gives_each_row_the_same_bits():
 
 def test_a_converted_model_compiles_whole(model):
     want = model(x := torch.randn(4, 7))
-    got = torch.compile(gemm.torch.convert(model), fullgraph=True, backend="aot_eager")(x)
+    got = torch.compile(gemm.torch.convert(model.eval()), fullgraph=True, backend="aot_eager")(x)
     torch.testing.assert_close(got, want)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), [*model.parameters()]) for y in (got, want)))
 
@@ -122,42 +113,6 @@ def test_bad_arguments_are_refused_with_the_cause(call, message):
         call()
 
 
-@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad])
-@pytest.mark.parametrize("copied", [False, True])
-def test_a_fused_optimizer_updates_a_padded_weight_rightly(model, optimizer, copied):
-    original, x = copy.deepcopy(model), torch.randn(4, 7)
-    gemm.torch.convert(model)
-    model = copy.deepcopy(model) if copied else model
-    for each in (model, original):
-        stepper = optimizer(each.parameters(), lr=0.1, fused=True)
-        for _ in range(2):
-            each(x).square().sum().backward()
-            stepper.step()
-    torch.testing.assert_close(model.state_dict(), original.state_dict(), atol=1e-3, rtol=1e-3)
-
-
-def test_a_write_to_a_padded_weights_entry_is_loaded_or_reported(model, recwarn):
-    state = gemm.torch.convert(model).state_dict()
-    state["0.weight"] += 1
-    model.load_state_dict(state)
-    del state
-    model.state_dict()
-    assert not recwarn
-    with pytest.warns(UserWarning, match="0.weight is padded"):
-        model.state_dict()["0.weight"].zero_()
-
-
-def test_padding_can_be_undone_and_leaves_shared_memory_alone(model):
-    with torch.inference_mode():
-        gemm.torch.convert(model)
-    model(torch.randn(4, 7)).sum().backward()
-    assert gemm.torch.convert(model, pad=False)[0].weight.is_contiguous()
-    assert gemm.torch.convert(nn.Linear(7, 3).share_memory()).weight.is_shared()
-    twins = nn.Sequential(nn.Linear(7, 7), nn.Linear(7, 7))
-    twins[1].weight.data = twins[0].weight.data
-    assert len({layer.weight.data_ptr() for layer in gemm.torch.convert(twins)}) == 1
-
-
 def test_pytorchs_own_encoder_calls_its_converted_layers_in_inference():
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
     x, mask = torch.randn(2, 3, 8), torch.zeros(2, 3, dtype=torch.bool)
@@ -173,6 +128,21 @@ def test_pytorchs_own_encoder_calls_its_converted_layers_in_inference():
 def test_a_model_with_nothing_to_convert_is_reported():
     with pytest.warns(UserWarning, match="nothing was converted"):
         gemm.torch.convert(nn.Conv1d(1, 1, 1))
+
+
+def test_other_layers_that_hold_matrices_are_reported_as_not_invariant(model, recwarn):
+    gemm.torch.convert(model.extend([nn.Embedding(3, 3), nn.LayerNorm(3)]), batch_invariant=True)
+    assert not recwarn
+    router = nn.ParameterList([torch.ones(3, 3)])
+    with pytest.warns(UserWarning, match="not batch-invariant: Conv1d, ParameterList"):
+        gemm.torch.convert(model.extend([nn.Conv1d(1, 1, 1), router]), batch_invariant=True)
+
+
+def test_a_layer_whose_forward_was_replaced_is_left_and_reported(model):
+    model[0].forward = model[0].forward
+    with pytest.warns(UserWarning, match="1 of the linear layers had their forward replaced"):
+        gemm.torch.convert(model)
+    assert (type(model[0]), type(model[2][0])) == (nn.Linear, gemm.torch.Linear)
 
 
 def test_a_nested_input_is_refused(model):

@@ -70,6 +70,8 @@ def _remember(
 
 
 def _gradients(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
+    if torch._C._functorch.is_legacy_batchedtensor(upstream):
+        raise Unsupported("gemm has no batched gradients; leave vectorize and is_grads_batched off")
     *tensors, result = ctx.saved_tensors
     settings, wanted, shapes = ctx.settings, ctx.wanted, ctx.shapes
     if settings.activation == "relu":

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 import gemm
 from gemm.arrays.torch_routes import NeedsOperator, goes_through_torch
@@ -36,7 +37,15 @@ def linear(
         raise InvalidInput(
             f"weight must be a tensor of shape [N, K], not {getattr(weight, 'shape', weight)!r}"
         )
-    return gemm.matmul(input, weight.t(), bias=bias, activation=activation, **options)
+    return gemm.matmul(input, _turned(weight), bias=bias, activation=activation, **options)
+
+
+def _turned(weight: Tensor) -> Tensor:
+    """In inference mode, PyTorch cannot make a view of a DTensor that was made outside it."""
+    if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled() and not weight.is_inference():
+        with torch.inference_mode(False), torch.no_grad():
+            return weight.t()
+    return weight.t()
 
 
 class Linear(nn.Linear):
@@ -59,35 +68,47 @@ class Linear(nn.Linear):
                 return output
             except NeedsOperator:
                 pass
-        return gemm.matmul(input, weight.t(), bias=bias, **self._options())
+        return gemm.matmul(input, _turned(weight), bias=bias, **self._options())
 
     def _options(self) -> dict[str, Any]:
         precision = self.precision if self.weight.dtype == torch.float32 else None
         return {"precision": precision, "batch_invariant": self.batch_invariant, "backend": self.backend}
 
-    def _pad_weight(self) -> None:
-        (padding.pad if self.pad else padding.unpad)(self.weight)
+    def train(self, mode: bool = True) -> Linear:
+        super().train(mode)
+        self._keep_padding()
+        return self
+
+    def _keep_padding(self, wanted: bool = True) -> None:
+        """Once it is given up, it stays so: memory that kept moving would leave CUDA graphs behind."""
+        if self.pad and wanted and padding.is_safe(self):
+            padding.pad(self.weight)
+        elif self.pad:
+            self.pad = False
+            for parameter in self.parameters():
+                padding.unpad(parameter)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
         """A move to another device or type makes the weight dense again."""
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self._pad_weight()
+        self._keep_padding()
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """So does a deep copy."""
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._pad_weight()
+        self._keep_padding()
 
     def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
         """And so does loading with `assign=True`."""
         super()._load_from_state_dict(*arguments, **keywords)
-        self._pad_weight()
+        self._keep_padding()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.pad and not keep_vars and (name := f"{prefix}weight") in destination:
-            destination[name] = padding.dense_entry(self.weight, name)
+        for name, parameter in self.named_parameters(recurse=False) if self.pad and not keep_vars else ():
+            if padding.is_padded(parameter):
+                destination[prefix + name] = padding.dense_entry(self, name, prefix + name)
 
 
 def _bind_transposed(signatures: tuple[Any, ...], *rest: Any) -> Binding:
@@ -111,7 +132,8 @@ def convert(
     Args:
         precision: "tf32" lets the layers that are in fp32 use it.
         pad: Keep a weight whose rows do not start on 16 bytes in padded memory, which spares a copy in each
-            call. It is then not contiguous, and its entry in the state dict is a copy.
+            call. It is then not contiguous, and its entry in the state dict is a copy. So this is done only
+            to a layer that is frozen or in eval mode, and not under `torch.distributed`.
     """
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"convert takes a torch.nn.Module, not {type(model).__name__}")
@@ -121,13 +143,14 @@ def convert(
         backend = find_backend(backend).name
     owners = Counter(_memory(p) for module in model.modules() for p in module.parameters(recurse=False))
     for module in model.modules():
-        if type(module) in (nn.Linear, Linear):
+        if type(module) is Linear or (type(module) is nn.Linear and not _is_wrapped(module)):
             module.__class__ = Linear
             assert isinstance(module, Linear)
             module.batch_invariant, module.precision, module.backend = batch_invariant, precision, backend
             # The other owner of a tied weight would put the padded view in the state dict.
-            module.pad = pad and owners[_memory(module.weight)] == 1
-            module._pad_weight()
+            pads = pad and owners[_memory(module.weight)] == 1
+            module.pad = module.pad or (pads and padding.is_safe(module))
+            module._keep_padding(pads)
         # In inference, PyTorch's own encoders would read the layers' weights and never call them.
         elif isinstance(module, nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0
@@ -142,15 +165,27 @@ def _memory(parameter: Tensor) -> int:
     return (type(parameter) is nn.Parameter and parameter.data_ptr()) or id(parameter)
 
 
+def _is_wrapped(module: nn.Module) -> bool:
+    """As by the hooks of `accelerate`, which would go on calling PyTorch's `forward`."""
+    return "forward" in vars(module)
+
+
+def _may_multiply(module: nn.Module) -> bool:
+    has_matrix = any(not is_lazy(p) and p.ndim > 1 for p in module.parameters(recurse=False))
+    only_looks_up = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    return isinstance(module, nn.Linear) or (has_matrix and not only_looks_up)
+
+
 def _report_leftovers(model: nn.Module, batch_invariant: bool) -> None:
-    others = (
-        m
-        for m in model.modules()
-        if isinstance(m, nn.Linear | nn.MultiheadAttention) and type(m) is not Linear
-    )
-    if not any(type(module) is Linear for module in model.modules()):
+    others = [module for module in model.modules() if type(module) is not Linear and _may_multiply(module)]
+    if wrapped := sum(type(module) is nn.Linear for module in others):
+        warnings.warn(
+            f"{wrapped} of the linear layers had their forward replaced, and stay PyTorch's; convert first",
+            stacklevel=3,
+        )
+    elif not any(type(module) is Linear for module in model.modules()):
         warnings.warn("the model has no torch.nn.Linear, so nothing was converted", stacklevel=3)
-    elif batch_invariant and (kinds := sorted({type(module).__name__ for module in others})):
+    if batch_invariant and (kinds := sorted({type(module).__name__ for module in others})):
         warnings.warn(
             f"these layers are left to PyTorch, and are not batch-invariant: {', '.join(kinds)}", stacklevel=3
         )
@@ -178,5 +213,5 @@ def warm(model: nn.Module, max_rows: int) -> list[str]:
     with torch.no_grad():
         for layer in layers.values():
             rows = layer.weight.new_empty(max_rows, layer.in_features)
-            names.update(gemm.warm(rows, layer.weight.t(), bias=layer.bias, **layer._options()))
+            names.update(gemm.warm(rows, _turned(layer.weight), bias=layer.bias, **layer._options()))
     return sorted(names)

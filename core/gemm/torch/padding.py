@@ -1,6 +1,8 @@
 """Keeping a weight whose rows do not start on 16 bytes in memory where they do.
 
-The parameter itself becomes a view of the padded memory, so there is no second copy to go stale.
+The parameter itself becomes a view of the padded memory, so there is no second copy to go stale. But gloo's
+collectives and the CPU's fused optimizers take a parameter for dense, and do not check. So a weight is padded
+only for inference in one process.
 """
 
 from __future__ import annotations
@@ -16,49 +18,80 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gemm.layout import MAX_ALIGNMENT
 
-#: A padded row starts on a cache line.
+#: A long padded row starts on a cache line.
 _PITCH_BYTES = 128
 
-_padded: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+def is_safe(layer: nn.Module) -> bool:
+    is_trained = layer.training and any(parameter.requires_grad for parameter in layer.parameters())
+    return not is_trained and not (torch.distributed.is_available() and torch.distributed.is_initialized())
 
 
 def pad(weight: Tensor) -> None:
     """A weight that shares its memory with others stays where it is."""
-    size = weight.element_size()
-    if type(weight) is not nn.Parameter or weight.shape[0] < 2 or not weight.shape[1] * size % MAX_ALIGNMENT:
+    _watch_optimizers()
+    if not _is_awkward(weight) or not weight.is_contiguous():
         return
-    if weight.is_contiguous():
-        if weight.untyped_storage().nbytes() > weight.nbytes or (weight.is_cpu and weight.is_shared()):  # type: ignore[no-untyped-call]
-            return
-        columns = weight.shape[1]
-        unit = (_PITCH_BYTES if columns * size > 4 * _PITCH_BYTES else MAX_ALIGNMENT) // size
-        with torch.inference_mode(weight.is_inference()):
-            weight.data = nn.functional.pad(weight.detach(), (0, -columns % unit))[:, :columns]
-    if weight.stride(1) == 1:
-        _padded[id(weight)] = weight
-        _watch_optimizers()
+    if weight.untyped_storage().nbytes() > weight.nbytes or (weight.is_cpu and weight.is_shared()):  # type: ignore[no-untyped-call]
+        return
+    columns = weight.shape[1]
+    with torch.inference_mode(weight.is_inference()):
+        weight.data = nn.functional.pad(weight.detach(), (0, _pitch(weight) - columns))[:, :columns]
+
+
+def is_padded(weight: Tensor) -> bool:
+    """Told from its layout, since other parameters can be made on the same memory."""
+    return (
+        _is_awkward(weight)
+        and weight.stride() == (_pitch(weight), 1)
+        and weight.untyped_storage().nbytes() == weight.shape[0] * _pitch(weight) * weight.element_size()
+    )
 
 
 def unpad(weight: Tensor) -> None:
-    if _padded.pop(id(weight), None) is not None:
+    if is_padded(weight):
         with torch.inference_mode(weight.is_inference()):
             weight.data = weight.detach().contiguous()
 
 
-def dense_entry(weight: Tensor, name: str) -> Tensor:
+def _is_awkward(weight: Tensor) -> bool:
+    is_matrix = type(weight) is nn.Parameter and weight.layout == torch.strided and weight.ndim == 2
+    return is_matrix and weight.shape[0] > 1 and weight.shape[1] * weight.element_size() % MAX_ALIGNMENT != 0
+
+
+def _pitch(weight: Tensor) -> int:
+    columns, size = weight.shape[1], weight.element_size()
+    unit = (_PITCH_BYTES if columns * size > 4 * _PITCH_BYTES else MAX_ALIGNMENT) // size
+    return columns + -columns % unit
+
+
+def dense_entry(layer: nn.Module, name: str, key: str) -> Tensor:
     """For the state dict, since formats such as safetensors take only dense tensors."""
-    if id(weight) not in _padded or weight.is_contiguous():
-        return weight.detach()
-    with torch.inference_mode(False):  # or it would not count its writes
-        entry = weight.detach().clone(memory_format=torch.contiguous_format)
-    weakref.finalize(entry, _report_lost_write, entry.detach(), weakref.ref(weight), name).atexit = False
-    return entry
+    copy: Tensor = getattr(layer, name).detach().contiguous()
+    if copy.is_meta:
+        return copy
+    # A second storage on the same memory, which ends with the last of the caller's aliases.
+    lent = copy.untyped_storage()[:]
+    weakref.finalize(lent, _report_lost_write, copy, _checksum(copy), weakref.ref(layer), name, key)
+    return copy.new_empty(0).set_(lent, 0, copy.shape, copy.stride())
 
 
-def _report_lost_write(entry: Tensor, weight: weakref.ref[Tensor], name: str) -> None:
-    if entry._version and (own := weight()) is not None and not torch.equal(entry, own.to(entry)):
+def _checksum(entry: Tensor) -> Tensor:
+    """A tensor's version would miss a write through `.data`."""
+    return entry.view(torch.int16).sum(1, dtype=torch.int32)
+
+
+def _report_lost_write(
+    entry: Tensor, checksum: Tensor, layer: weakref.ref[nn.Module], name: str, key: str
+) -> None:
+    own = getattr(layer(), name, None)
+    if (
+        own is not None
+        and not torch.equal(_checksum(entry), checksum)
+        and not torch.equal(entry, own.to(entry))
+    ):
         warnings.warn(
-            f"{name} is padded, so the state dict held a copy of it, and a write to that did not reach the "
+            f"{key} is padded, so the state dict held a copy of it, and a write to that did not reach the "
             "model; use load_state_dict, or convert with pad=False",
             stacklevel=1,
         )
@@ -70,7 +103,7 @@ def _watch_optimizers() -> None:
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """A fused optimizer takes its parameters for dense, and on a CPU it does not check."""
-    for group in optimizer.param_groups if _padded else ():
+    """A model can also be trained in eval mode."""
+    for group in optimizer.param_groups:
         for parameter in group["params"] if group.get("fused") else ():
             unpad(parameter)
