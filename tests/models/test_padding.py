@@ -52,6 +52,7 @@ def test_a_fused_optimizer_updates_a_padded_weight_rightly(layer, optimizer, cha
         for _ in range(2):
             each(x).square().sum().backward()
             stepper.step()
+    assert all(parameter.is_contiguous() for parameter in ours.eval().parameters())
     torch.testing.assert_close(ours.state_dict(), stock.state_dict(), atol=1e-3, rtol=1e-3)
 
 

@@ -75,8 +75,8 @@ class Linear(nn.Linear):
         return {"precision": precision, "batch_invariant": self.batch_invariant, "backend": self.backend}
 
     def train(self, mode: bool = True) -> Linear:
-        super().train(mode)
-        self._keep_padding()
+        if super().train(mode).pad and not padding.is_safe(self):
+            self._keep_padding(wanted=False)
         return self
 
     def _keep_padding(self, wanted: bool = True) -> None:
