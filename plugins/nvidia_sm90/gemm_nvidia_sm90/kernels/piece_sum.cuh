@@ -69,7 +69,7 @@ class PieceSum {
   INLINE bool is_counter() const { return consumer.thread() == 0; }
   INLINE int arrivals(u64 word) const { return word - wave.token < u64(wave.pieces) ? word - wave.token : 0; }
 
-  // Unless ptxas knows that a warp agrees on this, it takes the whole mainloop off the uniform registers.
+  // Unless ptxas knows that a warp agrees on this, it may take the whole mainloop off the uniform registers.
   INLINE bool any(bool vote) const {
     return ptx::uniform(ptx::sync_named_any(own_barrier + consumer.index, warpgroup_threads, vote));
   }
