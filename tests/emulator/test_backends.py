@@ -3,7 +3,8 @@
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +43,9 @@ def recipes(*backends):
 def problem(variant, *, columns=1, k=None):
     """Small integers, in a shape that ends just past the variant's every edge."""
     ragged = 0 if variant.aligned else 1
-    m, n = max(variant.m_edges) + 16 + ragged, columns * max(variant.n_edges) + 16 + ragged
+    # Stream-K cuts the last tiles up, and every warp of a consumer should have sums in them.
+    rows = 80 if variant.config.get("stream_k") else 16
+    m, n = max(variant.m_edges) + rows + ragged, columns * max(variant.n_edges) + 16 + ragged
     k = (k or max(variant.k_edges) + 48) + ragged
     rng = np.random.default_rng(0)
     return [
@@ -192,19 +195,29 @@ class Mutant:
         return any(self.instruction.opcode.startswith(start) and text in lines for start, text, _ in excuses)
 
     def is_reported(self, stand_in=None):
-        """Without a hazard the result must be exact, so a wrong one fails the test."""
+        """Without a hazard the result must be exact, so a wrong one fails the test. Only a vote carries
+        data, and its loss may show in the result alone."""
         opcode, operands, *_ = self.instruction
-        lines, at = self.ptx.split("\n"), self.instruction.line - 1
         stand_in = stand_in or (f"mov.pred {operands[0]}, 1;" if "try_wait" in opcode else "nanosleep.u32 0;")
-        lines[at], count = re.subn(rf"{re.escape(opcode)}[^;]*;", stand_in, lines[at])
-        assert count == 1
         try:
-            self.multiply(lambda ptx: "\n".join(lines) if ptx == self.ptx else ptx)
+            exact = self.multiply(self.replaced(stand_in))
         except gemm.DeviceError as error:
             if isinstance(error.__cause__, Hazard):
                 return True
             raise
-        return False
+        assert exact or self.is_vote
+        return not exact
+
+    @property
+    def is_vote(self):
+        return self.instruction.opcode.startswith("bar.red")
+
+    def replaced(self, stand_in):
+        """The same kernel with a stand-in for the instruction."""
+        lines, at = self.ptx.split("\n"), self.instruction.line - 1
+        lines[at], count = re.subn(rf"{re.escape(self.instruction.opcode)}[^;]*;", stand_in, lines[at])
+        assert count == 1
+        return "\n".join(lines)
 
 
 def mutants(backend, variant, k=None):
@@ -213,19 +226,19 @@ def mutants(backend, variant, k=None):
 
     def execute(run, entry, ptx):
         kernels[entry] = ptx
-        return run(rewrites[-1](ptx))
+        return run(rewrites[-1].get(ptx, ptx))
 
     a, b = problem(variant, k=k)
     sm_count = cluster_size(variant) * (3 if variant.config.get("stream_k") else 1)
     product = watched(backend, variant, a, b, sm_count, execute)
 
-    def multiply(rewrite):
-        rewrites.append(rewrite)
-        assert is_exact(product(a, b), a, b)
+    def multiply(original, changed):
+        rewrites.append({original: changed})
+        return is_exact(product(a, b), a, b)
 
-    multiply(str)
+    assert multiply(None, None)
     return [
-        Mutant(files, multiply, ptx, instruction)
+        Mutant(files, partial(multiply, ptx), ptx, instruction)
         for entry, ptx in kernels.items()
         for instruction in parse(ptx, entry).instructions
         if SYNCHRONISES.match(instruction.opcode)
@@ -265,6 +278,16 @@ def test_removing_any_wait_barrier_or_fence_of_the_source_is_reported_in_some_va
     # Small kernels are the quickest to decode and run.
     groups = [sorted(group, key=lambda mutant: len(mutant.ptx)) for group in copies.values()]
     check_reported(groups, HARMLESS[backend])
+
+
+def test_stream_k_adds_up_pieces_that_finish_together():
+    """Emulated clusters run in turn, so the last piece always finds the others there at its first look.
+    If that look fails, it must learn that it is last as it counts itself in."""
+    variant = next(v for v in find_backend("sm90").variants if v.config.get("stream_k"))
+    first_look, counting_in = (mutant for mutant in mutants("sm90", variant) if mutant.is_vote)
+    together = first_look.replaced(f"mov.pred {first_look.instruction.operands[0]}, 0;")
+    assert first_look.multiply(together)
+    assert replace(counting_in, ptx=together).is_reported()
 
 
 @pytest.mark.slow
