@@ -34,13 +34,23 @@ constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; 
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 constexpr int larger(int a, int b) { return a < b ? b : a; }
 
-// Calls `body` with each index as a template argument. `#pragma unroll` is only a hint, and a register array
-// that is indexed at run time goes to local memory.
-template <int first, int end, class Body> INLINE void for_each_index(Body body) {
+template <int... indices> struct Indices {
+  template <class Body> INLINE static void visit(Body& body) { (body.template operator()<indices>(), ...); }
+};
+
+template <int first, int end, int... listed> INLINE auto index_range() {
   if constexpr (first < end) {
-    body.template operator()<first>();
-    for_each_index<first + 1, end>(body);
+    return index_range<first + 1, end, listed..., first>();
+  } else {
+    return Indices<listed...>{};
   }
+}
+
+// Calls `body` with each index as a template argument. `#pragma unroll` is only a hint, and a register array
+// that is indexed at run time goes to local memory. The calls stand side by side, since a chain of them would be
+// optimised again at each link.
+template <int first, int end, class Body> INLINE void for_each_index(Body body) {
+  decltype(index_range<first, end>())::visit(body);
 }
 
 // Two neighbouring elements, aligned so that they move in one access.

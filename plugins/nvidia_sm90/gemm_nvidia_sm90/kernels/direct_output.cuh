@@ -24,7 +24,7 @@ class DirectOutput {
  public:
   INLINE DirectOutput(const Arguments& arguments, Consumer consumer) : arguments(arguments), consumer(consumer) {}
 
-  INLINE void take(const Sums& sums, const Tile& tile) const {
+  INLINE void take(const auto& sums, const Tile& tile) const {
     for_each_index<0, quads>([&]<int quad>() {
       if constexpr (quad % groups < half_groups) {
         write_quad(arguments, tile, consumer.row(quad / groups), consumer.column(quad % groups), quad_of(sums, quad));

@@ -32,6 +32,7 @@ INLINE bool sync_named_any(int barrier, int threads, bool vote) {
 
 }  // namespace ptx
 
+// Whatever takes the sums is a template, so that a kernel without Stream-K spends no time compiling it.
 class PieceSum {
  public:
   INLINE PieceSum(const LastWave& wave, Consumer consumer, Rank rank, u32 job)
@@ -47,7 +48,7 @@ class PieceSum {
 
   // True if `sums` now hold the whole tile's, and false if they were left for another piece. D ends `rows` and
   // `columns` from the tile's corner.
-  INLINE bool finish(Sums& sums, bool is_last, int rows, int columns) const {
+  INLINE bool finish(auto& sums, bool is_last, int rows, int columns) const {
     // The first two pieces can be added in either order, so they may stay in their registers.
     const bool stays = piece < 2;
     if (!is_last || !stays) store(sums, rows, columns);
@@ -94,7 +95,7 @@ class PieceSum {
   }
 
   // Sums beyond the edge of D come of whatever shared memory held, which should stay there.
-  INLINE void store(const Sums& sums, int rows, int columns) const {
+  INLINE void store(const auto& sums, int rows, int columns) const {
     uint4* const to = quads_of(piece);
     const int rows_left = rows - consumer.row(0), columns_left = columns - consumer.column(0);
     for_each_index<0, quads>([&]<int quad>() {
@@ -108,7 +109,7 @@ class PieceSum {
     });
   }
 
-  INLINE void add(Sums& sums, int number) const {
+  INLINE void add(auto& sums, int number) const {
     const uint4* const from = quads_of(number);
     for_each_index<0, quads>(
         [&]<int quad>() { add_bits(quad_of(sums, quad), __ldcg(from + quad * warpgroup_threads)); });
@@ -126,9 +127,10 @@ class Pieces {
         is_last(is_piece && sum.is_last()) {}
 
   // Whether `sums` now cover all of K, so that the tile is this consumer's to write.
-  INLINE bool complete(Sums& sums, const Tile& tile) const {
+  INLINE bool complete(auto& sums, const Tile& tile) const {
     const int rows = d.m - tile.row, columns = d.n - tile.column;
-    return !is_piece || sum.finish(sums, is_last, rows, columns);
+    if constexpr (stream_k) return !is_piece || sum.finish(sums, is_last, rows, columns);
+    return true;
   }
 
  private:

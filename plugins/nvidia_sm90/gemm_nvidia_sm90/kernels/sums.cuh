@@ -32,10 +32,11 @@ constexpr int quads = strips * groups;
 template <class Strips> INLINE auto* quad_of(Strips& sums, int quad) { return &sums[quad / groups][quad % groups * 4]; }
 
 template <class Visit> INLINE void for_each_sum(Sums& sums, Visit visit) {
-  for_each_index<0, quads>([&]<int quad>() {
+#pragma unroll
+  for (int quad = 0; quad < quads; ++quad) {
     Sum* const four = quad_of(sums, quad);
     visit(four[0]), visit(four[1]), visit(four[2]), visit(four[3]);
-  });
+  }
 }
 
 INLINE void clear(Sums& sums) {
