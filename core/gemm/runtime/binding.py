@@ -15,7 +15,7 @@ from gemm.contract import Device, Operands
 from gemm.dtypes import FP32, DType
 from gemm.errors import InvalidInput, Unsupported
 from gemm.layout import Layout
-from gemm.operands import ALL_ROLES, POSITIONS, SLOTS, Operand
+from gemm.operands import ALL_ROLES, FURTHER_ROLES, POSITIONS, SLOTS, Operand
 from gemm.runtime import dispatch, staging
 from gemm.runtime.call import Call
 from gemm.runtime.libraries import Arrays, describe
@@ -26,8 +26,6 @@ _OUT = POSITIONS["d"]
 _LEAST, _MOST = FP32
 #: Where scratch, alpha and beta stand among the addresses of `Operands`.
 _SCALARS = slice(*[Operands._fields.index("scratch")] * 2)
-#: Fills up `Operands`, since a call lists a gate's further arrays only if it has any.
-_ABSENT = [0] * len(Operands._fields)
 _new = tuple.__new__  # builds a named tuple in half the time of its own constructor
 
 _SPREAD = "alpha counts any scales that are numbers, so spread it over arrays of scales, or use fp64"
@@ -63,6 +61,8 @@ class Binding:
         self._on_shares: dict[Device, Binding] = {}
         self._is_integer = problem.spec.d.dtype.is_integer
         self._is_one_launch = not (problem.loops or problem.transposed)
+        #: Fills up `Operands`, since a call lists the further arrays only if it has any.
+        self._absent = [] if arrays.operands.keys() & FURTHER_ROLES else [0] * len(FURTHER_ROLES)
         self._connect(self._kernel.scratch_bytes)
         self._is_direct = type(self) is Binding and self._is_one_launch and not self._scratch
         allocate = arrays.library.allocator(problem.result_shape, problem.spec.d.dtype, arrays.like)
@@ -109,7 +109,7 @@ class Binding:
             written((out,))
         if self._is_direct:
             addresses[_SCALARS] = 0, alpha, beta
-            launch(_new(Operands, addresses + _ABSENT[len(addresses) :]), stream)
+            launch(_new(Operands, addresses + self._absent), stream)
         else:
             self._queue(call, out, addresses, stream)
         return out
@@ -136,11 +136,11 @@ class Binding:
         _owner, scratch = self._scratch() if self._scratch else (None, 0)
         if self._is_one_launch:
             addresses[_SCALARS] = scratch, call.alpha, call.beta
-            self._launch(_new(Operands, addresses + _ABSENT[len(addresses) :]), stream)
+            self._launch(_new(Operands, addresses + self._absent), stream)
             return
         for launch in self.problem.launches(addresses):
             launch[_SCALARS] = scratch, call.alpha, call.beta
-            self._launch(_new(Operands, launch + _ABSENT[len(launch) :]), stream)
+            self._launch(_new(Operands, launch + self._absent), stream)
 
     def _check_overlap(self, name: str, address: int, at_out: int) -> None:
         """Spans may interleave without sharing an element, as the two halves of each row do."""

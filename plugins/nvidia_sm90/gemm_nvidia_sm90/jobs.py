@@ -73,6 +73,6 @@ class Jobs:
             pieces=self.pieces,
             piece_steps=self.piece_steps,
             token=_TOKEN,
-            counts=scratch,
-            partials=replace(scratch, offset=scratch.offset + self._count_bytes),
+            counts=scratch if self.cut_tiles else None,
+            partials=replace(scratch, offset=scratch.offset + self._count_bytes) if self.cut_tiles else None,
         )
