@@ -253,7 +253,7 @@ class Backend(Protocol):
         """The kernels that it can choose for products like `spec` at any size, the likeliest first.
 
         Each is a function that compiles the kernel into the cache, and equals any other for the same kernel.
-        The device may be a data sheet.
+        It is pickled, to be called in another process. The device may be a data sheet.
         """
         return ()
 

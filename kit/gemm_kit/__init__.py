@@ -23,6 +23,7 @@ from gemm_kit.halves import GATE_FEATURES, arguments_type, half, half_addresses,
 from gemm_kit.launch import Address, Argument, Descriptor, Launch, Scalar, Struct, pack
 from gemm_kit.lazy_list import LazyList
 from gemm_kit.names import input_parameters, kernel_name, macros
+from gemm_kit.processes import in_processes, usable_cores
 from gemm_kit.program import HEADERS, Program
 from gemm_kit.schedule import (
     batch_axes,
@@ -63,6 +64,7 @@ __all__ = [
     "fingerprint_with_kit",
     "half",
     "half_addresses",
+    "in_processes",
     "input_parameters",
     "k_ranges_argument",
     "kernel_name",
@@ -76,6 +78,7 @@ __all__ = [
     "strided_argument",
     "sum_type",
     "terms",
+    "usable_cores",
     "variants_sharing",
     "with_defaults",
 ]

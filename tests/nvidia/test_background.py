@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
+from gemm_kit import processes
 from gemm_nvidia_common import backend, background, compiler, open_emulator
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads the state of processes in /proc")
@@ -24,7 +25,7 @@ def ladder(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(PLUGIN)
     monkeypatch.setenv("GEMM_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv(background.VARIABLE)
-    monkeypatch.setattr(background, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(processes, "_CGROUPS", tmp_path)
     monkeypatch.setattr(background, "_worker", None)
     monkeypatch.setattr(backend, "_built", set())
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2})
@@ -79,7 +80,7 @@ def test_a_worker_hears_of_a_layer_whose_kernel_is_already_there(ladder, other_r
 
 
 def test_the_compiling_processes_end_when_their_worker_is_killed(ladder, monkeypatch):
-    idles = "sys.modules[serve.__module__]._compile_all = lambda *_: __import__('time').sleep(300)"
+    idles = "sys.modules[serve.__module__]._Catalogues.next_kernel = lambda _: __import__('signal').pause"
     start = background._START.replace("serve(cores)", f"{idles}; serve(cores)")
     monkeypatch.setattr(background, "_START", start)
     ladder.build(5)

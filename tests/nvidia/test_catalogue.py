@@ -1,7 +1,10 @@
 """A catalogue holds whatever its backend chooses, so nothing compiles after `gemm warm`."""
 
+import functools
 import json
+import os
 import random
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,7 +15,9 @@ import gemm
 from gemm import Layout, Operand
 from gemm.cli import main
 from gemm.runtime.registry import find_backend
+from gemm_kit import Program, cache
 from gemm_nvidia_common import NvidiaBackend, compiler
+from gemm_nvidia_common.catalogue import Compilation
 from gemm_nvidia_common.resizing import resized
 from gemm_tools import catalogue, warm
 from gemm_tools.bench.case import Case
@@ -98,9 +103,9 @@ def test_a_resized_gate_keeps_both_halves(block_scaled):
 
 def test_nothing_compiles_after_the_command(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("GEMM_CACHE_DIR", str(tmp_path))
-    compiled, linked = [], []
+    linked = []
     monkeypatch.setattr(pytest.importorskip("gemm.torch.native"), "library", linked.append)
-    monkeypatch.setattr(compiler, "_compile", lambda program: compiled.append(program) or (b"code", ""))
+    monkeypatch.setattr(compiler, "_compile", lambda program: (b"code", str(os.getpid())))
     with pytest.raises(SystemExit, match="0"):
         main(
             [
@@ -120,10 +125,20 @@ def test_nothing_compiles_after_the_command(tmp_path, monkeypatch, capsys):
     report = json.loads(capsys.readouterr().out)
     assert [kind["type"] for kind in report["kinds"]] == ["bf16 rc bias"]
     assert (report["native_module"], len(linked)) == ("built", 2)
-    assert report["kernels"] == len(compiled) == len(set(compiled))
+    compilers = [cache.read(path.stem).partition(b"\0")[0] for path in tmp_path.glob("kernels/*/*")]
+    assert report["kernels"] == len(compilers)
+    assert str(os.getpid()).encode() not in compilers
     backend = find_backend("sm90")
     for case in others(Case("", 1, 2048, 2048, bias=True), backend, 40):
         assert all(map(compiler.is_cached, chosen(case, backend, backend.cards()["h100"]))), case
+
+
+def test_the_command_reports_a_kernel_that_fails_and_a_process_that_is_killed():
+    absent = Compilation(Program(compiler.KERNELS / "absent.cu", "absent", "sm_80"))
+    with pytest.raises(gemm.DeviceError, match="no kernel source"):
+        catalogue.compile_all([absent])
+    with pytest.raises(gemm.DeviceError, match="was killed"):
+        catalogue.compile_all([functools.partial(signal.raise_signal, signal.SIGKILL)])
 
 
 def test_the_command_lists_the_products_of_a_fused_mlp(monkeypatch):

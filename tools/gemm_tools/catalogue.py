@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gemm import DType, InvalidInput, Layout, Operand, Spec, Unsupported
+from gemm import DeviceError, DType, InvalidInput, Layout, Operand, Spec, Unsupported
 from gemm.cli import kit
+from gemm.contract import progress
 from gemm.diagnostics import DataSheet, Explains
 from gemm.epilogue import GATES
 from gemm.operands import UPS
@@ -19,6 +21,7 @@ from gemm.runtime.problem import Problem, folded_problem
 from gemm.runtime.registry import find_backend, registry
 from gemm.runtime.self_check import self_check
 from gemm.spec import Precision
+from gemm_kit import in_processes, usable_cores
 from gemm_tools.bench.case import Case
 
 DTYPES = ("bf16", "fp16")
@@ -127,6 +130,19 @@ def listed(
         if kernels
     ]
     return rows, list(dict.fromkeys(kernel for _, kernels in found for kernel in kernels))
+
+
+def compile_all(compilations: Sequence[Compilation]) -> None:
+    waiting, report = iter(compilations), progress.get()
+    try:
+        for done, outcome in enumerate(in_processes(lambda: next(waiting, None), usable_cores()), 1):
+            outcome.result()
+            if report:
+                report("compiling", done, len(compilations))
+    except BrokenExecutor:
+        raise DeviceError(
+            "a compiling process was killed, perhaps for want of memory; run the command again to go on"
+        ) from None
 
 
 def _catalogue(kind: Kind, placements: Sequence[kit.Placement]) -> tuple[kit.Placement, list[Compilation]]:

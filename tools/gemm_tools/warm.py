@@ -13,7 +13,6 @@ import gemm
 from gemm.cli import kit
 from gemm.cli.factors import dtype_for, parse_factors
 from gemm.contract import UnfitCompiler, cache_folder
-from gemm.parallel import parallel_map
 from gemm_tools import catalogue
 from gemm_tools.bench import options
 from gemm_tools.bench.case import Case
@@ -112,7 +111,7 @@ def _common_cases(dtype: str | None, layout: str | None, bias: bool, *others: An
 
 def _warm_kinds(kinds: list[catalogue.Kind], placements: list[kit.Placement]) -> tuple[dict[str, Any], str]:
     rows, compilations = catalogue.listed(kinds, placements)
-    parallel_map(lambda compile_: compile_(), compilations, activity="compiling")
+    catalogue.compile_all(compilations)
     native = _build_native()
     table = kit.table([list(rows[0]), *(list(map(str, row.values())) for row in rows)], right=[3])
     report = {"kinds": rows, "kernels": len(compilations), "native_module": native}

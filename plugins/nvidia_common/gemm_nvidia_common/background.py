@@ -19,6 +19,7 @@ from pathlib import Path
 
 from gemm import Spec
 from gemm.contract import Backend, Device, cache_folder
+from gemm_kit import usable_cores
 
 #: Turns it off.
 VARIABLE = "GEMM_COMPILE_AHEAD"
@@ -33,11 +34,6 @@ cores, sys.path[:] = int(sys.argv[1]), sys.argv[2:]
 from gemm_nvidia_common.background_worker import serve
 serve(cores)
 """
-#: Each takes about 100 MB.
-_MOST_CORES = 32
-#: A container's share of the CPUs, as a quota and its period, in version 2 of cgroups and in version 1.
-_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
-_CGROUPS = Path("/sys/fs/cgroup")
 _POLL_SECONDS = 0.5
 
 
@@ -48,13 +44,8 @@ def is_wanted() -> bool:
 
 
 def spare_cores() -> int:
-    """All but the caller's. A quota counts too, since it stops the caller however low the priority."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for names in _QUOTA_FILES:
-        with contextlib.suppress(OSError, ValueError):  # no such cgroup, or "max"
-            quota, period = map(int, " ".join((_CGROUPS / name).read_text() for name in names).split())
-            cores = min(cores, quota // period) if quota > 0 else cores
-    return min(cores - 1, _MOST_CORES)
+    """All but the caller's."""
+    return usable_cores() - 1
 
 
 def compile_catalogue(backend: Backend, spec: Spec, sheet: Device) -> None:

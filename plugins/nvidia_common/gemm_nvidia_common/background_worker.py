@@ -3,45 +3,38 @@
 from __future__ import annotations
 
 import itertools
-import multiprocessing
 import os
 import pickle
 import queue
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from multiprocessing.pool import AsyncResult, Pool
 from typing import Any
 
 from filelock import FileLock
 
 from gemm.contract import cache_folder
+from gemm_kit import in_processes
 from gemm_nvidia_common import nvrtc
 
 #: Of one catalogue. The rest are so unlikely that they can wait for a call.
 _MOST_KERNELS = 256
-_POLL_SECONDS = 0.005
-#: A pool never reports a job whose process was killed.
-_PATIENCE_SECONDS = 300
 
 Compilation = Callable[[], object]
 
 
 def serve(cores: int) -> None:
-    """Each core gets a process, since threads would queue for NVRTC's front end: about 8 kernels a second.
-
-    They end with their current kernel once this process has gone, however it goes.
-    """
+    """Until nothing is left to do. A kernel that fails is left to the call that needs it."""
     try:
         requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=_listen, args=(requests,), daemon=True).start()
         requests.put(requests.get())  # there is always a first
         nvrtc.version()  # which loads it once for them all
         # Ranks that share a cache take turns, and the later ones find most of their work done.
-        with FileLock(cache_folder() / "background.lock"), multiprocessing.Pool(cores) as pool:
-            _compile_all(requests, pool, cores)
+        with FileLock(cache_folder() / "background.lock"):
+            for _ in in_processes(_Catalogues(requests).next_kernel, cores):
+                pass
     finally:
         os._exit(0)
 
@@ -57,23 +50,24 @@ def _listen(requests: queue.SimpleQueue[Any]) -> None:
         os._exit(0)
 
 
-def _compile_all(requests: queue.SimpleQueue[Any], pool: Pool, cores: int) -> None:
-    """Catalogues take turns, the newest first. A kernel is chosen only when a core is free for it."""
-    catalogues: deque[Iterator[Compilation]] = deque()
-    seen: set[Compilation] = set()
-    running: list[tuple[AsyncResult[object], float]] = []
-    while running or catalogues or not requests.empty():
-        while not requests.empty():
-            backend, spec, sheet = requests.get()
+class _Catalogues:
+    """Those that have been asked for. They take turns, the newest first."""
+
+    def __init__(self, requests: queue.SimpleQueue[Any]) -> None:
+        self._requests = requests
+        self._unfinished: deque[Iterator[Compilation]] = deque()
+        self._seen: set[Compilation] = set()
+
+    def next_kernel(self) -> Compilation | None:
+        while not self._requests.empty():
+            backend, spec, sheet = self._requests.get()
             catalogue = itertools.islice(backend.catalogue(spec, sheet), _MOST_KERNELS)
-            seen.update(itertools.islice(catalogue, 1))  # which the parent is compiling
-            catalogues.appendleft(catalogue)
-        running = [(job, limit) for job, limit in running if not job.ready() and time.monotonic() < limit]
-        if not catalogues or len(running) >= cores:
-            time.sleep(_POLL_SECONDS)
-        elif compilation := next((one for one in catalogues[0] if one not in seen), None):
-            catalogues.rotate(-1)
-            seen.add(compilation)
-            running.append((pool.apply_async(compilation), time.monotonic() + _PATIENCE_SECONDS))
-        else:
-            catalogues.popleft()
+            self._seen.update(itertools.islice(catalogue, 1))  # which the parent is compiling
+            self._unfinished.appendleft(catalogue)
+        while self._unfinished:
+            if compilation := next((one for one in self._unfinished[0] if one not in self._seen), None):
+                self._unfinished.rotate(-1)
+                self._seen.add(compilation)
+                return compilation
+            self._unfinished.popleft()
+        return None
