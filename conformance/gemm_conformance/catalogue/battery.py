@@ -149,8 +149,8 @@ def _epilogue_parts(scope: Scope, plain: Case, fused: Case) -> Cases:
 
 
 def _other_activations(scope: Scope, plain: Case) -> Cases:
-    """Those that `Scope.fused` leaves out."""
-    for activation in ACTIVATIONS:
+    """Those that `Scope.fused` leaves out. A product with groups along K takes none."""
+    for activation in () if plain.groups_along_k else ACTIVATIONS:
         if scope.has(activation) and activation != "relu":
             yield replace(plain, activation=activation, alpha=0.25, bias=scope.has("bias"))
 
