@@ -36,7 +36,14 @@ def members(lanes: int) -> Array:
 
 
 def lanes_where(condition: Array) -> int:
-    return int.from_bytes(np.packbits(condition, bitorder="little").tobytes(), "little")
+    return _packed(condition.astype(np.bool_, copy=False).tobytes())
+
+
+@lru_cache(maxsize=4096)
+def _packed(booleans: bytes) -> int:
+    return int.from_bytes(
+        np.packbits(np.frombuffer(booleans, np.bool_), bitorder="little").tobytes(), "little"
+    )
 
 
 def first(lanes: int) -> int:

@@ -29,9 +29,14 @@ class Memory(Protocol):
     ) -> None: ...
 
 
+def least(offsets: Array) -> int:
+    """On so few values, `min` takes several times as long."""
+    return int(offsets[offsets.argmin()])
+
+
 def check_bounds(offsets: Array, size: int, start: int, end: int, name: str) -> tuple[int, int]:
     """The extent of an access, which must lie within `start` and `end`."""
-    low, high = int(offsets.min()), int(offsets.max()) + size
+    low, high = least(offsets), int(offsets[offsets.argmax()]) + size
     if low < start or high > end:
         offset = low if low < start else high - size
         raise Hazard(

@@ -9,7 +9,7 @@ import numpy as np
 
 from gemm_emulator.errors import Hazard
 from gemm_emulator.lanes import ALL, members
-from gemm_emulator.plain_memory import Memory
+from gemm_emulator.plain_memory import Memory, least
 from gemm_emulator.scalars import Array
 from gemm_emulator.shared_memory import OFFSET_MASK, RANK_SHIFT, SharedMemory
 
@@ -78,7 +78,7 @@ def resolve(
     if np.count_nonzero(addresses & (size - 1)):
         check_alignment(int(addresses[addresses & (size - 1) != 0][0]), size)
     while True:
-        low = int(addresses.min())
+        low = least(addresses)
         if low < 0:
             raise Hazard("out of bounds", f"the address {low % (1 << 64):#x} lies in no memory")
         memory, start, end = _find(group, space, low)

@@ -119,13 +119,12 @@ class Warpgroup:
                 )
             old &= UNDEFINED
         if lanes != self.alive:
+            written = lanes * EVERY_BYTE
             if isinstance(value, int):
                 value = value & lanes | self.values[slot] & ~lanes
-            elif old != UNDEFINED:
+            elif old | written != UNDEFINED:  # The other lanes have something to keep.
                 value = np.where(flags(lanes), value, self.values[slot])
-            if old or poison:
-                written = lanes * EVERY_BYTE
-                poison = old & ~written | poison & written
+            poison = old & ~written | poison & written
         self.values[slot] = value
         self.poison[slot] = poison
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 from gemm_emulator.decoder import Form
@@ -31,10 +32,10 @@ def assign(
 ) -> Action:
     """Without `spread`, a lane's whole result is undefined if any byte of its sources is."""
     sizes = [form.size(slot) for slot in sources]
+    pick = itemgetter(*sources) if len(sources) > 1 else itemgetter(slice(sources[0], sources[0] + 1))
 
     def action(group: Warpgroup, lanes: int) -> None:
-        values = group.values
-        inputs = [values[slot] for slot in sources]
+        inputs = pick(group.values)
         poison = group.poison_in(sources, lanes)
         if poison and spread:
             taints = [
