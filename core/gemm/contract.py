@@ -174,6 +174,8 @@ class Kernel:
     #: The names of the declared variants that it goes through.
     variants: frozenset[str] = frozenset()
     scratch_bytes: int = 0
+    #: Packed factors start on 16 bytes. For a type of code that needs more, how many. The core copies others.
+    code_alignments: tuple[tuple[DType, int], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 import gemm
+from gemm.codec.planes import reordered
 from gemm.verification import normal
 from gemm_nvidia_sm100 import Sm100
 from gemm_tools.bench.case import Case
@@ -179,6 +180,24 @@ def test_nvfp4s_two_matrix_scales_neither_overflow_nor_vanish(stds):
     d = gemm.matmul(a, b.T, out_dtype="fp32", backend="sm100", device="emulator")
     exact = a.dequantize().astype(np.float64) @ b.dequantize().astype(np.float64).T
     assert np.abs(d - exact).max() < 1e-5 * np.abs(exact).max()
+
+
+@pytest.mark.parametrize("fp4", "ab")
+def test_mxfp4_beside_mxfp8_may_start_on_any_16_bytes(fp4):
+    """TMA widens codes only from 32. The second call has the first one's plan, and another address."""
+    device = Sm100().open("emulator")
+    a, b = (packed((16, 128), "mxfp4" if name == fp4 else "mxfp8", seed) for seed, name in enumerate("ab"))
+
+    def placed(matrix, offset):
+        packing = matrix.packing.in_order(Sm100().plane_orders(matrix.packing, device))
+        data = np.pad(reordered(matrix.data, matrix.packing, packing), (offset, 0))
+        return gemm.Packed(
+            gemm.DeviceArray.from_numpy(data, device).view((packing.nbytes,), (1,), offset), packing
+        )
+
+    for offset in (32, 16):
+        d = gemm.matmul(placed(a, offset), placed(b, offset).T, backend="sm100")
+        assert gemm.verify(d.to_numpy(), a, b.T)
 
 
 @pytest.mark.parametrize(("tile_n", "cluster_n"), [(32, 1), (96, 2)])

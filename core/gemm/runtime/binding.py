@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -63,8 +65,11 @@ class Binding:
         self._is_one_launch = not (problem.loops or problem.transposed)
         #: Fills up `Operands`, since a call lists the further arrays only if it has any.
         self._absent = [] if arrays.operands.keys() & FURTHER_ROLES else [0] * len(FURTHER_ROLES)
+        #: Each packed factor that the kernel wants on more than 16 bytes, and on how many.
+        self._alignments: list[tuple[str, int]] = []
         self._connect(self._kernel.scratch_bytes)
-        self._is_direct = type(self) is Binding and self._is_one_launch and not self._scratch
+        self._is_direct = type(self) is Binding and self._is_one_launch
+        self._is_direct &= not (self._scratch or self._alignments)
         allocate = arrays.library.allocator(problem.result_shape, problem.spec.d.dtype, arrays.like)
         has_parts = getattr(offer.device.share, "__func__", None) is not Device.share
         share = offer.device.share if has_parts else None
@@ -84,6 +89,10 @@ class Binding:
         """Choose the stream, the source of scratch memory, and the way into the kernel."""
         arrays = self.arrays
         self._stream = arrays.stream()
+        wanted = dict(self._kernel.code_alignments)
+        self._alignments = [
+            (name, wanted[x.dtype]) for name, x in arrays.operands.items() if x.dtype in wanted
+        ]
         self._scratch = arrays.library.scratch(scratch_bytes, arrays.like) if scratch_bytes else None
         self._launch = (
             self._kernel.run if arrays.library.ordering else self._device.shortcut(self._kernel.run)
@@ -111,6 +120,10 @@ class Binding:
             addresses[_SCALARS] = 0, alpha, beta
             launch(_new(Operands, addresses + self._absent), stream)
         else:
+            for name, alignment in self._alignments:
+                if addresses[POSITIONS[name]] % alignment:
+                    self._warn_of_copy(f"does not start on {alignment} bytes", "a clone of its tensor")
+                    self._replace(name, call, addresses, np.copy)
             self._queue(call, out, addresses, stream)
         return out
 
@@ -141,6 +154,21 @@ class Binding:
         for launch in self.problem.launches(addresses):
             launch[_SCALARS] = scratch, call.alpha, call.beta
             self._launch(_new(Operands, launch + self._absent), stream)
+
+    def _replace(self, name: str, call: Call, addresses: list[Any], change: Callable[[Any], Any]) -> None:
+        """Put a new array in an input's place, whose values are made from its own on the host."""
+        library, data = self.arrays.library, call.arrays[position := POSITIONS[name]]
+        data = library.as_input(change(library.to_numpy(data)), data)
+        call.arrays[position], _, addresses[position] = describe(name, data)
+
+    def _warn_of_copy(self, flaw: str, cure: str) -> None:
+        if self.arrays.device != "cpu" and not self.offer.device.emulated:
+            warnings.warn(
+                f"a packed matrix {flaw}, so each call copies it by way of the host; "
+                f"make that copy once, with {cure}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def _check_overlap(self, name: str, address: int, at_out: int) -> None:
         """Spans may interleave without sharing an element, as the two halves of each row do."""
@@ -201,18 +229,10 @@ class _ReorderedBinding(Binding):
         self.arrays, self.problem, self.offer = arrays, self._inner.problem, offer
 
     def run(self, call: Call, addresses: list[Any]) -> Any:
-        library, backend = self.arrays.library, self.offer.backend.name
-        if self.arrays.device != "cpu" and not self.offer.device.emulated:
-            warnings.warn(
-                f"a packed matrix is not in the order that {backend} reads, so each call copies it by way of "
-                f"the host; make that copy once, with .to(device, backend={backend!r})",
-                RuntimeWarning,
-                stacklevel=1,
-            )
+        backend = self.offer.backend.name
+        self._warn_of_copy(f"is not in the order that {backend} reads", f".to(device, backend={backend!r})")
         for name, packing, wanted in self._changes:
-            data = call.arrays[position := POSITIONS[name]]
-            data = library.as_input(reordered(library.to_numpy(data), packing, wanted), data)
-            call.arrays[position], _, addresses[position] = describe(name, data)
+            self._replace(name, call, addresses, partial(reordered, packing=packing, wanted=wanted))
         return self._inner.run(call, addresses)
 
     def share_of(self, device: Device) -> Device:

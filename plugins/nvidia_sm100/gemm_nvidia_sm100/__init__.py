@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from gemm import DType, Spec, Unsupported
-from gemm.contract import Backend, Capabilities, Device, Packing, PlaneOrder, hookimpl
+from gemm.contract import Backend, Capabilities, Device, Kernel, Packing, PlaneOrder, hookimpl
 from gemm.diagnostics import Tiling
 from gemm_kit import GATE_FEATURES
 from gemm_nvidia_common import (
@@ -23,7 +23,7 @@ from gemm_nvidia_sm100.candidates import choices, configs, cycles
 from gemm_nvidia_sm100.config import Config
 from gemm_nvidia_sm100.geometry import TILE_M, Geometry
 from gemm_nvidia_sm100.launches import launches, name_of, scratch_bytes
-from gemm_nvidia_sm100.packed import PACKED_KINDS, plane_orders
+from gemm_nvidia_sm100.packed import PACKED_KINDS, code_alignments, plane_orders
 from gemm_nvidia_sm100.variants import VARIANTS, variants_of
 
 _B200, _THOR = (10, 0), (11, 0)
@@ -82,6 +82,9 @@ class Sm100(NvidiaBackend):
 
     def estimate(self, spec: Spec, config: Config, device: NvidiaDevice) -> float:
         return cycles(Geometry.of(spec, device.card, vars(config)), device)
+
+    def build(self, spec: Spec, config: Config, device: Device) -> Kernel:
+        return replace(super().build(spec, config, device), code_alignments=code_alignments(spec))
 
     def design(self, spec: Spec, config: Config, device: NvidiaDevice) -> Design:
         geometry = Geometry.of(spec, device.card, vars(config))

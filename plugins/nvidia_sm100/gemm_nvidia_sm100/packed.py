@@ -28,8 +28,8 @@ from gemm_nvidia_common import TensorMap, input_map
 ATOM_ROWS, ATOM_SCALES = 128, 4
 ATOM_BYTES = ATOM_ROWS * ATOM_SCALES
 _ATOMS = PlaneOrder((4, 32), (ATOM_SCALES,), (0, 3, 2, 1, 4))
-#: TMA widens 4-bit codes to bytes only in whole runs of 128.
-_WIDENED_RUNS = PlaneOrder((), (128,), (0, 1, 2))
+#: TMA widens 4-bit codes to bytes only in whole runs of 128, which start on 32 bytes.
+_WIDENED_RUNS, _WIDENED_ALIGNMENT = PlaneOrder((), (128,), (0, 1, 2)), 32
 
 _SHIFT_SOURCE = Path(__file__).parent / "kernels" / "shift_atoms.cu"
 _SHIFT_ARGUMENTS = StructType(_SHIFT_SOURCE, "Arguments")
@@ -159,3 +159,8 @@ class Rows:
 
 def kind_of(spec: Spec) -> Kind | None:
     return PACKED_KINDS[spec.formats.pair] if spec.a.packing else None
+
+
+def code_alignments(spec: Spec) -> tuple[tuple[DType, int], ...]:
+    kind = kind_of(spec)
+    return ((DType.e2m1, _WIDENED_ALIGNMENT),) if kind and kind.widens else ()
