@@ -39,6 +39,15 @@ def test_a_few_rows_fill_the_card_in_one_launch_with_no_tile_beyond_d(shape):
     assert 100 < blocks <= design.tiling.at_once
 
 
+@pytest.mark.parametrize("case", [Case("", 16, 4096, 4096), Case("", 1000, 1001, 520, "nvfp4,nvfp4")])
+def test_configurations_come_in_the_order_of_their_estimates(case):
+    spec = case.problem().in_order_of(Sm100(), B200).spec
+    configs = list(Sm100().configs(spec, B200, {}))
+    costs = [Sm100().cost(spec, config, B200) for config in configs]
+    assert len(set(configs)) == len(configs) > 10
+    assert costs == sorted(costs)
+
+
 @pytest.mark.parametrize(
     ("case", "fixed", "rule"),
     [
@@ -47,6 +56,8 @@ def test_a_few_rows_fill_the_card_in_one_launch_with_no_tile_beyond_d(shape):
         (Case("", 16, 256, 4096), {"split": 2, "tile_n": 160}, "tile_n is at most 128"),
         (Case("", 16, 256, 4096), {"split": 2, "store": "tma"}, "store=direct"),
         (Case("", 16, 256, 4096), PAIR | {"split": 5}, "split is 1 to 4"),
+        (Case("", 16, 256, 4096), {"stages": 0}, "stages is at least 2"),
+        (Case("", 16, 256, 4096), {"stages": 17}, "stages is 2 to"),
         (Case("", 16, 256, 128), {"split": 3}, "too short for split × parts"),
         (Case("", 16, 256, 256, "e4m3", block_scaled=True), {"tile_n": 256}, "tile_n is at most 128"),
     ],

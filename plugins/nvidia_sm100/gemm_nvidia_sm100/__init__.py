@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -62,7 +62,7 @@ class Sm100(NvidiaBackend):
     def plane_orders(self, packing: Packing, device: Device) -> Mapping[str, PlaneOrder]:
         return plane_orders(packing)
 
-    def candidates(self, spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> list[Config]:
+    def candidates(self, spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Sequence[Config]:
         if spec.a.dtype is DType.fp32 and spec.precision != "tf32":
             raise Unsupported(
                 'sm100 multiplies fp32 only as TF32; pass precision="tf32", or use backend sm80'

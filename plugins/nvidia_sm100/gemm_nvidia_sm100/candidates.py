@@ -6,12 +6,13 @@ The estimate rests on a B200's published rates. No card has checked it, and `gem
 from __future__ import annotations
 
 import contextlib
+import heapq
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gemm import Spec, Unsupported
-from gemm_kit import ceil_div, cheapest, sum_type
+from gemm_kit import LISTED, LazyList, ceil_div, sum_type
 from gemm_nvidia_common import SWIZZLE_BYTES, NvidiaDevice, filling_parts, likely_depth, likely_load
 from gemm_nvidia_sm100.config import Config
 from gemm_nvidia_sm100.geometry import MAX_CLUSTER, TILE_M, Geometry, widths
@@ -38,11 +39,36 @@ _TRAFFIC = 0.1
 _SHARPNESS = 6
 
 
-def configs(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> list[Config]:
-    return cheapest(
-        _searched(fixed, spec),
-        lambda fields: ((one.config, cycles(one, device)) for one in _with_cuts(spec, device, fields)),
+def configs(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Sequence[Config]:
+    return LazyList(itertools.islice(_cheapest_first(spec, device, fixed), LISTED))
+
+
+def _cheapest_first(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Iterator[Config]:
+    """A draft costs no less once it is completed, so only those that come to the front need to be."""
+    drafts: dict[Config, Geometry] = {}
+    refusals: dict[int, str] = {}  # an exception itself would keep its callers' variables
+    for fields in _searched(fixed, spec):
+        try:
+            drafts |= {draft.config: draft for draft in _with_cuts(spec, device, fields)}
+        except Unsupported as error:
+            refusals.setdefault(len(drafts), str(error))
+    queue = sorted(
+        (cycles(draft, device), place, False, draft) for place, draft in enumerate(drafts.values())
     )
+    is_served = False
+    while queue:
+        _, place, is_complete, geometry = heapq.heappop(queue)
+        if is_complete:
+            is_served = True
+            yield geometry.config
+            continue
+        try:
+            geometry = geometry.completed(fixed)
+            heapq.heappush(queue, (cycles(geometry, device), place, True, geometry))
+        except Unsupported as error:
+            refusals.setdefault(place, str(error))
+    if not is_served:
+        raise Unsupported(refusals[min(refusals)])
 
 
 def choices(spec: Spec) -> Iterator[dict[str, Any]]:
@@ -81,7 +107,7 @@ def _searched(fixed: Mapping[str, Any], spec: Spec) -> Iterator[dict[str, Any]]:
 
 def _with_cuts(spec: Spec, device: NvidiaDevice, fields: Mapping[str, Any]) -> Iterator[Geometry]:
     """The whole of K, and then the cuts that fill a card which the tiles alone would leave half empty."""
-    whole = Geometry.of(spec, device.card, fields)
+    whole = Geometry.draft(spec, device.card, fields)
     if not (resident := device.resident_clusters(whole.cluster_blocks, 1)):
         raise Unsupported(f"a cluster of {whole.cluster_blocks} blocks does not fit on {device.description}")
     yield whole
@@ -104,7 +130,7 @@ def _with_cuts(spec: Spec, device: NvidiaDevice, fields: Mapping[str, Any]) -> I
         cuts += [{"parts": int(parts)}] * bool(parts > 1)
     for cut in cuts:
         with contextlib.suppress(Unsupported):  # by a field that was fixed
-            yield Geometry.of(spec, device.card, {**fields, **cut})
+            yield Geometry.draft(spec, device.card, {**fields, **cut})
 
 
 def cycles(geometry: Geometry, device: NvidiaDevice) -> float:

@@ -37,6 +37,8 @@ MAX_CLUSTER = 8
 #: The widest tile whose sums fit in the writers' registers, or in an inbox beside the ring.
 _HELD_WIDTH = 128
 
+_DRAFT_FIELDS = {**PLAIN_FIELDS, "split": 1, "prefetch": 0, "stages": MAX_STAGES, "store": "tma"}
+
 _STAGING_BYTES = 2 * TILE_M * SWIZZLE_BYTES
 #: Barriers, the responses of cluster launch control, and the address of the accumulators.
 _CONTROL_BYTES = 640
@@ -60,17 +62,25 @@ class Geometry:
 
     @classmethod
     def of(cls, spec: Spec, card: Card, fields: Mapping[str, Any]) -> Geometry:
-        """Fill in the fields that are not searched, where they are not given, and check the whole."""
-        draft = Config(**{**PLAIN_FIELDS, "split": 1, "prefetch": 0, **fields})
-        _check_shape(draft, spec)
-        geometry = cls(draft, lower(spec, draft.swap, draft.parts, draft.repack), card)
+        return cls.draft(spec, card, fields).completed(fields)
+
+    @classmethod
+    def draft(cls, spec: Spec, card: Card, fields: Mapping[str, Any]) -> Geometry:
+        """Its tiles and cuts, with the quickest ring and store, which it may not be able to have."""
+        config = Config(**{**_DRAFT_FIELDS, **fields})
+        _check_shape(config, spec)
+        return cls(config, lower(spec, config.swap, config.parts, config.repack), card)
+
+    def completed(self, given: Mapping[str, Any]) -> Geometry:
+        """Fill in the fields of a draft that are not searched or given, and check the whole."""
+        config = self.config
         bands = band_fields(
-            geometry.spec, TILE_M * draft.cluster_m, draft.tile_n * draft.cluster_n, _BAND_LINES
+            self.spec, TILE_M * config.cluster_m, config.tile_n * config.cluster_n, _BAND_LINES
         )
-        at_once = min(card.sm_count, max(1, geometry.jobs) * geometry.cluster_blocks)
-        prefetch = min(MAX_STAGES, round(_PREFETCH_BYTES / (at_once * geometry.stage_bytes)))
-        geometry = with_defaults(geometry, fields, store=geometry.best_store, prefetch=prefetch, **bands)
-        geometry = with_defaults(geometry, fields, stages=geometry.most_stages)
+        at_once = min(self.card.sm_count, max(1, self.jobs) * self.cluster_blocks)
+        prefetch = min(MAX_STAGES, round(_PREFETCH_BYTES / (at_once * self.stage_bytes)))
+        geometry = with_defaults(self, given, store=self.best_store, prefetch=prefetch, **bands)
+        geometry = with_defaults(geometry, given, stages=geometry.most_stages)
         geometry.check()
         return geometry
 
@@ -120,7 +130,7 @@ class Geometry:
         """Of the block-scaled MMA, if A and B are packed."""
         return kind_of(self.spec)
 
-    @property
+    @functools.cached_property
     def a(self) -> Panel:
         spec, size, along_k = self.spec, self.spec.a.dtype.itemsize, self.spec.groups_along_k
         k_major = bool(self.kind) or (not along_k and spec.a.layout.is_direct("r", size))
@@ -128,7 +138,7 @@ class Geometry:
             TILE_M, k_major, self.config.cluster_n, size, not spec.has_row_groups, in_windows=along_k
         )
 
-    @property
+    @functools.cached_property
     def b(self) -> Panel:
         size, config, along_k = self.spec.b.dtype.itemsize, self.config, self.spec.groups_along_k
         k_major = bool(self.kind) or (not along_k and half(self.spec, "b").layout.is_direct("c", size))
@@ -254,7 +264,7 @@ class Geometry:
                 "with packed factors, tile_n is a multiple of 64, unless one tile spans D",
             )
         _require(config.store in paths, f"this output can be written by store={' or '.join(paths)}")
-        _require(2 <= config.stages <= self.most_stages, f"stages is 2 to {self.most_stages} here")
+        _require(config.stages <= self.most_stages, f"stages is 2 to {self.most_stages} here")
         _require(
             config.parts * config.split <= self.steps or not self.spec.k,
             f"K = {self.spec.k} is too short for split × parts",
@@ -277,6 +287,7 @@ def _check_shape(config: Config, spec: Spec) -> None:
         "cluster_m is 1, 2 or 4, and cluster_n 1 or 2",
     )
     _require(not config.pair or config.cluster_m > 1, "a pair needs a cluster_m of 2 or 4")
+    _require(config.stages >= 2, "stages is at least 2")
     _require(config.parts >= 1, "parts is at least 1")
     most = MAX_CLUSTER // (config.cluster_m * config.cluster_n)
     _require(1 <= config.split <= most, f"split is 1 to {most} beside this cluster_m and cluster_n")
