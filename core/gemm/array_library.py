@@ -116,6 +116,10 @@ class ArrayLibrary(Protocol):
         """`from_numpy`, for values that join `like` in a call, and so must be of this library."""
         return self.from_numpy(values, like)
 
+    def rearranged(self, array: Any, change: Callable[[Any], Any]) -> Any:
+        """New bytes for a packed matrix. `change` makes them from the old ones, in NumPy or PyTorch."""
+        return self.as_input(change(self.to_numpy(array)), array)
+
     def converted(self, array: Any, dtype: DType) -> Any:
         """Scales as fp32, or offsets as int32. Those are clamped, since a plain conversion would wrap."""
         values = self.to_numpy(array)

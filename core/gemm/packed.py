@@ -19,7 +19,7 @@ from gemm.dtypes import DType
 from gemm.errors import InvalidInput, Unsupported
 from gemm.formats import Format, Scaling, listed, packed_format
 from gemm.packing import PackedBytes, Packing, parse_packing
-from gemm.runtime.dispatch import packing_on
+from gemm.runtime.dispatch import DENSE, packing_on
 from gemm.runtime.libraries import describe, library_of
 from gemm.torch_plugin import is_tensor
 
@@ -30,8 +30,8 @@ _SOURCES = (DType.fp16, DType.bf16, DType.fp32, DType.fp64)
 class Packed(PackedBytes):
     """A matrix of [N, K], or a stack of them, in a few bits a value. `pack` and `load_weight` make one."""
 
-    #: The copies that calls have made of a NumPy array, by their library and device. Its `T` shares them.
-    _copies: dict[tuple[str, str], Packed] = field(default_factory=dict)
+    #: The copies that calls have made of a NumPy array, by library, device and other factor. `T` shares them.
+    _copies: dict[tuple[str, str, str], Packed] = field(default_factory=dict)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -81,6 +81,7 @@ class Packed(PackedBytes):
 
     def beside(self, other: Any, backend: Any) -> Packed:
         """A NumPy array follows the other factor to its library and device, and keeps the copy."""
+        other, meets = (other.data, "") if isinstance(other, PackedBytes) else (other, DENSE)
         if not isinstance(self.data, np.ndarray) or isinstance(other, np.ndarray):
             return self
         move: Callable[[Any, Any], Any]
@@ -92,11 +93,15 @@ class Packed(PackedBytes):
         else:
             library = library_of("a factor", other)
             place, move = (library.name, describe("a factor", other)[1].device), library.as_input
-        if place not in self._copies:
-            packing = packing_on(place[1], self.packing, backend)
-            data = move(reordered(self.data, self.packing, packing).copy(), other)
-            self._copies.setdefault(place, Packed(data, packing))
-        return self._copies[place].T if self.is_transposed else self._copies[place]
+        if (key := (*place, meets)) not in self._copies:
+            packing = packing_on(place[1], self.packing, backend, meets)
+            twin = self._copies.get((*place, "" if meets else DENSE))
+            if twin and twin.packing == packing:
+                data = twin.data
+            else:
+                data = move(reordered(self.data, self.packing, packing).copy(), other)
+            self._copies.setdefault(key, Packed(data, packing))
+        return self._copies[key].T if self.is_transposed else self._copies[key]
 
     def numpy(self) -> Packed:
         """As a NumPy array, in the public order."""

@@ -158,5 +158,5 @@ class PackedBytes:
         return PackedBytes(self.data, self.packing, not self.is_transposed)
 
     def beside(self, other: Any, backend: Any) -> PackedBytes:
-        """The same matrix, in an array that can join `other` in a call."""
+        """The same matrix, in an array that can join `other`, which is the call's other factor."""
         return self

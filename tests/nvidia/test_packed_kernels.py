@@ -211,6 +211,11 @@ def test_on_blackwell_a_weight_takes_the_order_of_the_backend_that_will_multiply
     assert packing_on("emulator", packing, a="bf16") == orders["sm80"]
     assert packing_on("emulator", packing, a="nvfp4") == orders["sm100"]
 
+    x, w = normal((16, 256), bfloat16, seed=1), gemm.pack(normal((64, 256), np.float32, seed=2), "nvfp4")
+    x = gemm.DeviceArray.from_numpy(x, "emulator")
+    assert w.beside(x, None).packing == orders["sm80"]
+    assert w.beside(gemm.Packed(x, packing), None).packing == orders["sm100"]
+
 
 @everywhere
 @on_both

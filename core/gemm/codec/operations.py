@@ -15,6 +15,10 @@ def namespace(x: Any) -> Any:
     return np if isinstance(x, np.ndarray) else sys.modules["torch"]
 
 
+def copied(x: Any) -> Any:
+    return x.copy() if isinstance(x, np.ndarray) else x.clone()
+
+
 def cast(x: Any, dtype: DType) -> Any:
     if isinstance(x, np.ndarray):
         return x.astype(dtype.numpy, copy=False)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from gemm.codec.operations import copied
 from gemm.codec.planes import reordered
 from gemm.contract import Device, Operands
 from gemm.dtypes import FP32, DType
@@ -123,7 +124,7 @@ class Binding:
             for name, alignment in self._alignments:
                 if addresses[POSITIONS[name]] % alignment:
                     self._warn_of_copy(f"does not start on {alignment} bytes", "a clone of its tensor")
-                    self._replace(name, call, addresses, np.copy)
+                    self._replace(name, call, addresses, copied)
             self._queue(call, out, addresses, stream)
         return out
 
@@ -156,16 +157,13 @@ class Binding:
             self._launch(_new(Operands, launch + self._absent), stream)
 
     def _replace(self, name: str, call: Call, addresses: list[Any], change: Callable[[Any], Any]) -> None:
-        """Put a new array in an input's place, whose values are made from its own on the host."""
-        library, data = self.arrays.library, call.arrays[position := POSITIONS[name]]
-        data = library.as_input(change(library.to_numpy(data)), data)
+        data = self.arrays.library.rearranged(call.arrays[position := POSITIONS[name]], change)
         call.arrays[position], _, addresses[position] = describe(name, data)
 
     def _warn_of_copy(self, flaw: str, cure: str) -> None:
         if self.arrays.device != "cpu" and not self.offer.device.emulated:
             warnings.warn(
-                f"a packed matrix {flaw}, so each call copies it by way of the host; "
-                f"make that copy once, with {cure}",
+                f"a packed matrix {flaw}, so each call copies it; make that copy once, with {cure}",
                 RuntimeWarning,
                 stacklevel=1,
             )

@@ -142,7 +142,7 @@ class Call:
                     else f"pack {name} as [N, K], and pass its .T"
                 )
                 raise InvalidInput(f"the blocks of a packed matrix must run along K; {cure}")
-            x = x.beside(other.data if isinstance(other, PackedBytes) else other, backend)
+            x = x.beside(other, backend)
             arrays[POSITIONS[name]], texts[name] = x.data, x.text
         if "b" in texts and "b_up" in self.given and texts.get("b_up") != texts["b"]:
             raise InvalidInput("b_up must be packed just as b is")

@@ -13,6 +13,7 @@ from typing import Any
 from gemm.contract import Backend, Capabilities, Device, Format, Kernel, NoConfig
 from gemm.dtypes import DType
 from gemm.errors import GemmError, UnfitCompiler, Unsupported
+from gemm.formats import PACKED
 from gemm.packing import Packing
 from gemm.runtime import tuning
 from gemm.runtime.config import Fixed, typed_fields
@@ -23,6 +24,8 @@ from gemm.spec import INT32_TERMS, Spec
 
 #: How many kinds of call keep their plans, and how many specs their kernels.
 CACHED_PLANS = 4096
+#: Stands for any type that is not packed.
+DENSE = "dense"
 
 _NOTHING = Kernel("nothing", lambda operands, stream: None)
 
@@ -152,7 +155,7 @@ def automatic_backends(device: str, fixed: Fixed = ()) -> list[Backend]:
 def packing_on(device: str, packing: Packing, backend: str | Backend | None = None, a: str = "") -> Packing:
     """In the order of that backend, or else of the device's best that takes the format, or the public one.
 
-    `a` is the type or format that the matrix will meet, if that is known.
+    `a` is the type or format that the matrix will meet, or `DENSE`, if that is known.
     """
     public = packing.public
     for each in automatic_backends(device) if backend is None else [find_backend(backend)]:
@@ -165,10 +168,12 @@ def packing_on(device: str, packing: Packing, backend: str | Backend | None = No
 
 
 def _takes(capabilities: Capabilities, format: Format, a: str) -> bool:
-    has_traits = set(format.traits) <= set(capabilities.features)
-    return has_traits and any(
-        pair == (a, format.name) if a else format.name in pair for pair in capabilities.packed
-    )
+    pairs = [pair for pair in capabilities.packed if format.name in pair]
+    if a == DENSE:
+        pairs = [pair for pair in pairs if not PACKED.keys() >= set(pair)]
+    elif a:
+        pairs = [pair for pair in pairs if pair == (a, format.name)]
+    return bool(pairs) and set(format.traits) <= set(capabilities.features)
 
 
 def borrowed_device(name: str) -> Device:

@@ -150,6 +150,10 @@ class TorchLibrary(ArrayLibrary):
         check_memory(array, "offsets")
         return np.array(array.tolist(), np.int64)
 
+    def rearranged(self, array: Any, change: Callable[[Any], Any]) -> Any:
+        """It stays on its device, so nothing waits, and a CUDA graph can capture it."""
+        return change(array)
+
     def converted(self, array: Any, dtype: DType) -> Any:
         check_memory(array, "offsets" if dtype is DType.int32 else "a scale")
         return array.clamp(0, 2**31 - 1).int() if dtype is DType.int32 else array.float()
