@@ -12,11 +12,12 @@ import gemm
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers", minversion="5.0")
 
-from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from gemm.torch import convert  # noqa: E402
 from gemm.torch.experts import Projection, experts_layer  # noqa: E402
+
+from .watching import Operators  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:convert left")
 
@@ -71,18 +72,6 @@ def passes(module, x, choices, weights):
     return result, *torch.autograd.grad(
         result, leaves, torch.linspace(-1, 1, 16).to(result).expand_as(result)
     )
-
-
-class Operators(TorchDispatchMode):
-    __module__ = TorchDispatchMode.__module__  # under any mode but PyTorch's own, a layer hands its call over
-
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
-        self.names += [] if operator.is_view else [operator.overloadpacket.__name__]
-        return operator(*arguments, **keywords or {})
 
 
 CHOICES = [[0, 3], [3, 1], [1, 0], [3, 0], [0, 1]]  # expert 2 has nothing

@@ -107,6 +107,18 @@ def test_the_gate_is_part_of_a_product_in_both_passes_and_no_parameter_changes(d
     assert type(module).__name__ == "LlamaMLP"
 
 
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_an_mlp_whose_halves_are_one_layer_is_fused_too(has_bias):
+    phi3 = pytest.importorskip("transformers.models.phi3.modeling_phi3")
+    stock = phi3.Phi3MLP(phi3.Phi3Config(hidden_size=6, intermediate_size=7, num_attention_heads=1))
+    stock.gate_up_proj = nn.Linear(6, 14, has_bias)
+    modules, x = both(stock.double()), random(2, 3, 6)
+    assert operators_of(with_gradients, modules[0], x) == ["gated_mlp", "gate", "gate_gradient"]
+    assert_alike(modules, x)
+    assert gemm.torch.warm(modules[0], 2)
+    torch.testing.assert_close(torch.compile(modules[0], backend="eager", fullgraph=True)(x), stock(x))
+
+
 @pytest.mark.parametrize("trained", range(7))
 def test_any_one_tensor_may_be_trained_alone(trained):
     stock, x = stock_mlp(), random(4, 6)

@@ -161,11 +161,27 @@ def test_a_gates_gradient_takes_packed_weights(path, device):
 @everywhere
 @pytest.mark.parametrize("activation", [None, "swiglu"])
 @pytest.mark.parametrize("format", ["int4:permuted", "mxfp4", "nvfp4", "fp8"])
-@pytest.mark.slow_unless(lambda format, activation: (format, activation) == ("int4:permuted", "swiglu"))
-def test_each_expert_has_its_own_planes(format, activation, device):
+@on_both
+@pytest.mark.slow_unless(
+    lambda backend, format, activation: (backend, format, activation) == ("sm90", "int4:permuted", "swiglu")
+)
+def test_each_expert_has_its_own_planes(backend, format, activation, device):
     a, b = normal((90, K), bfloat16, seed=1, std=0.1), weights(format, 144, batch=(4,))
-    where = {"backend": "sm90", "device": device}
+    where = {"backend": backend, "device": device}
     check(a, b, where, offsets=np.int32([3, 3, 70, 85]), activation=activation)
+
+
+@everywhere
+@on_both
+@pytest.mark.parametrize("format", ["int4", "nvfp4"])
+@pytest.mark.slow
+def test_an_experts_halves_may_be_separate(backend, format, device):
+    a = normal((90, K), bfloat16, seed=1, std=0.01)
+    b, up = (weights(format, 72, batch=(4,), seed=seed) for seed in (0, 1))
+    call = {"offsets": np.int32([3, 3, 70, 85]), "activation": "swiglu"}
+    d = multiply(Call(a, b, **call, gate={"b_up": up}, backend=backend, device=device))
+    both = np.concatenate([b.dequantize(), up.dequantize()], -1).astype(bfloat16)
+    assert gemm.verify(d, a, both, **call)
 
 
 @everywhere

@@ -7,6 +7,7 @@ import pickle
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,56 +18,14 @@ from gemm.contract import PlaneOrder
 from gemm.torch.packed_layers import PackedExperts, PackedLinear, PackedModule
 from gemm_reference import Reference
 
-transformers = pytest.importorskip("transformers")
+from .tiny_models import GATED, TOKENS, language_model, with_dequantised
+
 pytestmark = pytest.mark.filterwarnings("ignore:convert left")
-
-TOKENS = torch.arange(12).reshape(2, 6) * 7 % 50
-SIZES = {
-    "vocab_size": 50,
-    "hidden_size": 64,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "pad_token_id": 0,
-}
-GATED = {**SIZES, "intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 32}
-CONFIGS = {
-    "llama": {**GATED, "tie_word_embeddings": True, "attention_bias": True},
-    "gpt2": SIZES,
-    "qwen3_moe": {**GATED, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
-    "mixtral": {**GATED, "num_local_experts": 4},
-    "gpt_oss": {**GATED, "num_local_experts": 4, "num_experts_per_tok": 2},
-}
-
-
-def language_model(kind="llama"):
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(kind, **CONFIGS[kind])
-    )
-    for parameter in model.parameters():
-        nn.init.normal_(parameter, std=0.2)
-    return model.eval()
 
 
 def mlp(seed=0):
     torch.manual_seed(seed)
     return nn.Sequential(nn.Linear(40, 24), nn.GELU(), nn.Linear(24, 8, bias=False))
-
-
-def with_dequantised(dense, packed):
-    """The dense model, with the values that the packed one stands for."""
-    for name, module in packed.named_modules():
-        if isinstance(module, PackedModule):
-            stock, values = (
-                dense.get_submodule(name),
-                {x: w.dequantize() for x, w in module.matrices().items()},
-            )
-            if "gate_proj" in values:
-                values["gate_up_proj"] = torch.cat([values.pop("gate_proj"), values.pop("up_proj")], 1)
-            is_transposed = getattr(stock, "is_transposed", not isinstance(stock, nn.Linear))
-            for key, value in values.items():
-                getattr(stock, key).data = value.mT.contiguous() if is_transposed else value
-    return dense
 
 
 class Tiled(Reference):
@@ -76,7 +35,10 @@ class Tiled(Reference):
 
 @pytest.mark.parametrize(
     ("kind", "format"),
-    [("llama", "int4"), ("gpt2", "fp8"), ("qwen3_moe", "nvfp4"), ("mixtral", "mxfp8"), ("gpt_oss", "mxfp4")],
+    [
+        *[("llama", "int4"), ("gpt2", "fp8"), ("phi3", "int4"), ("mamba", "int4")],
+        *[("qwen3_moe", "nvfp4"), ("mixtral", "mxfp8"), ("gpt_oss", "mxfp4")],
+    ],
 )
 @pytest.mark.slow_unless(lambda kind: kind in ("llama", "qwen3_moe"))
 def test_a_packed_model_computes_trains_saves_and_loads(kind, format, tmp_path):
@@ -90,7 +52,9 @@ def test_a_packed_model_computes_trains_saves_and_loads(kind, format, tmp_path):
     )
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
     assert not isinstance(model.lm_head, PackedModule)
-    assert any(isinstance(x, PackedExperts) for x in model.modules()) == (kind not in ("llama", "gpt2"))
+    assert any(isinstance(x, PackedExperts) for x in model.modules()) == (
+        kind in ("qwen3_moe", "mixtral", "gpt_oss")
+    )
 
     model.save_pretrained(tmp_path, max_shard_size="20KB")
     loaded = gemm.torch.load_model(tmp_path)
@@ -179,6 +143,68 @@ def test_another_model_of_the_same_config_stays_dense():
     assert [hasattr(x.model.config, "quantization_config") for x in (dense, packed)] == [False, True]
 
 
+def test_a_model_whose_part_was_packed_is_saved_whole_once_it_is_converted(tmp_path):
+    model = language_model()
+    gemm.torch.convert(model.model.layers[0].mlp, weights="int4")
+    gemm.torch.convert(model).save_pretrained(tmp_path)
+    torch.testing.assert_close(gemm.torch.load_model(tmp_path)(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_a_second_format_is_not_ignored_in_silence():
+    model = gemm.torch.convert(mlp(), weights="int4")
+    with pytest.warns(UserWarning, match="packed already keeps its format"):
+        gemm.torch.convert(model, weights="mxfp4")
+
+
+def rename(folder, old, new):
+    """Its tensors, and the targets of its settings."""
+    stored = load_file(folder / "model.safetensors")
+    renamed = {name.replace(old, new): x.clone() for name, x in stored.items()}
+    assert renamed.keys() != stored.keys()
+    save_file(renamed, folder / "model.safetensors")
+    (folder / "config.json").write_text((folder / "config.json").read_text().replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("kind", "old", "new"),
+    [
+        ("mixtral", ".mlp.", ".block_sparse_moe."),
+        ("mixtral", ".w1", ".gate_proj"),
+        ("gpt2", "transformer.", ""),
+    ],
+)
+@pytest.mark.slow_unless(lambda old: old == ".mlp.")
+def test_layers_are_found_under_the_names_that_transformers_would_change(kind, old, new, tmp_path):
+    model = gemm.torch.convert(language_model(kind), weights="int4")
+    model.save_pretrained(tmp_path)
+    rename(tmp_path, old, new)
+    torch.testing.assert_close(gemm.torch.load_model(tmp_path)(TOKENS).logits, model(TOKENS).logits)
+
+
+@pytest.mark.slow
+def test_the_language_model_within_a_larger_one_is_found(tmp_path):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(**vision), text_config=transformers.LlamaConfig(**GATED)
+    )
+    model = gemm.torch.convert(transformers.LlavaForConditionalGeneration(config).eval(), weights="int4")
+    model.save_pretrained(tmp_path)
+    rename(tmp_path, "model.language_model.", "language_model.model.")
+    torch.testing.assert_close(gemm.torch.load_model(tmp_path)(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_a_layer_whose_values_transformers_would_rearrange_is_refused(saved, monkeypatch):
+    library = pytest.importorskip("transformers.core_model_loading")
+    turn = library.WeightConverter("o_proj.weight", "o_proj.weight", [library.Transpose()])
+    monkeypatch.setattr(
+        pytest.importorskip("transformers.conversion_mapping"),
+        "get_checkpoint_conversion_mapping",
+        lambda name: [turn] if name == "llama" else [] if name == "legacy" else None,
+    )
+    with pytest.raises(gemm.Unsupported, match=r"o_proj is quantised, and .* rearrange its values"):
+        gemm.torch.load_model(saved)
+
+
 def test_a_dense_checkpoint_and_bad_weights_are_refused(tmp_path):
     language_model().save_pretrained(tmp_path)
     with pytest.raises(gemm.InvalidInput, match="none of its weights is quantised"):
@@ -250,6 +276,7 @@ def test_pytorchs_own_encoder_calls_its_packed_layers():
         torch.randn(1, 3, 32),
         torch.zeros(1, 3) > 0,
     )
+    assert isinstance(model.layers[0].linear1, PackedLinear)
     with torch.no_grad():
         found, expected = (
             y(x, src_key_padding_mask=mask) for y in (model, with_dequantised(encoder(), model))
@@ -267,6 +294,8 @@ def test_a_packed_model_compiles_whole(kind, compiler):
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     gradients = (torch.autograd.grad(y.sum(), model.model.embed_tokens.weight) for y in (found, expected))
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+    with torch.no_grad():  # where its gates are fused
+        torch.testing.assert_close(compiled(tokens, use_cache=False).logits, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.slow

@@ -14,6 +14,8 @@ from safetensors.torch import load_file, save_file
 import gemm
 import gemm.torch
 
+from .tiny_models import language_model
+
 pytestmark = pytest.mark.slow
 transformers = pytest.importorskip("transformers")
 
@@ -129,6 +131,21 @@ def test_transformers_loads_what_gemm_saves(format, options, tmp_path):
             torch.testing.assert_close(layer.weight.float(), packed[name].dequantize(), rtol=2**-7, atol=0)
         else:
             assert_same_bits(packed[name], layer.weight.data)
+
+
+@pytest.mark.filterwarnings("ignore:convert left")
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
+def test_transformers_loads_the_experts_that_gemm_saves(kind, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model = gemm.torch.convert(language_model(kind).bfloat16(), weights="mxfp4")
+    model.save_pretrained(tmp_path)
+    theirs, ours = (
+        x.model.layers[0].mlp.experts
+        for x in (transformers.AutoModelForCausalLM.from_pretrained(tmp_path), model)
+    )
+    stacks = (*theirs.gate_up_proj.data.chunk(2, 1), theirs.down_proj.data)
+    for w, stack in zip(ours.matrices().values(), stacks, strict=True):
+        assert_same_bits(w, stack)
 
 
 @pytest.mark.parametrize(

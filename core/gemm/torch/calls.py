@@ -114,6 +114,12 @@ def lowered_dtype(tensor: Tensor) -> torch.dtype | None:
     return None
 
 
+def lowered(tensor: Tensor) -> Tensor:
+    """As any autocast that is active makes it."""
+    low = lowered_dtype(tensor)
+    return _cast("the input", tensor, low) if low else tensor
+
+
 def _cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if tensor.dtype == dtype or tensor.dtype not in _AUTOCAST_TYPES:
         return tensor

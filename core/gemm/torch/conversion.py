@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import sys
 import warnings
@@ -26,7 +27,7 @@ from gemm.torch.handover import reason_to_hand_over
 from gemm.torch.layers import Layer, Linear
 from gemm.torch.obstacles import refuse_handover
 from gemm.torch.packed_layers import PackedLinear, PackedModule
-from gemm.torch.packed_models import Weights, choose_activations, pack_weights
+from gemm.torch.packed_models import Weights, choose_activations, pack_weights, record_format
 from gemm.torch.quantized import QuantizingLayer
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -34,6 +35,7 @@ Model = TypeVar("Model", bound=nn.Module)
 #: A smaller share of the matrices, such as a table of positions, is not worth a warning.
 _NOTABLE_SHARE = 0.01
 _ACTIVATIONS = ("dense", "fp8", "mxfp8", "mxfp4", "nvfp4")
+_NOTHING_PACKED = "weights= found no dense layer to pack, and a layer that is packed already keeps its format"
 
 
 def convert(
@@ -68,8 +70,8 @@ def convert(
     if backend is not None:
         backend = find_backend(backend).name
     _check_activations(model, activations, batch_invariant)
-    if weights is not None:
-        pack_weights(model, weights)
+    packed_nothing = weights is not None and not pack_weights(model, weights)
+    record_format(model)
     if activations is not None:
         choose_activations(model, activations)
     elif weights == "fp8":
@@ -99,7 +101,7 @@ def convert(
     for module in model.modules():
         mlp.fuse(module)
     transformers_experts.select(model, batch_invariant, backend)
-    if remarks := list(_remarks(model, batch_invariant)):
+    if remarks := [*[_NOTHING_PACKED] * packed_nothing, *_remarks(model, batch_invariant)]:
         warnings.warn("; ".join(remarks), stacklevel=2)
     has_fp8 = any(isinstance(x, PackedModule) and x.activations == "fp8" for x in model.modules())
     if _layers(model) or _quantizing(model) or has_fp8:
@@ -215,8 +217,9 @@ def warm(model: nn.Module, max_rows: int) -> list[str]:
             rows = x.weight.new_zeros(max_rows, x.in_features, dtype=dtype)
             names[key] = quantized.warm(rows, x.quantized_weight(), x.bias, x.batch_invariant, x.backend)
         names |= {(index,): layer.warm(max_rows, dtype) for index, layer in enumerate(_unlike(packed))}
-        for layer, activation in [*((layer, None) for layer in layers), *mlp.fused_gates(model)]:
-            weight, bias = layer._as_rows(layer.weight), layer.bias
+        of_gates = mlp.warm_packed_gates(model, max_rows, dtype)
+        plain = ((layer, None, layer._as_rows(layer.weight), layer.bias) for layer in layers)
+        for layer, activation, weight, bias in itertools.chain(plain, mlp.fused_gates(model)):
             is_bound = layer.batch_invariant or layer.backend is not None
             # The weight stands for an input.
             if reason := layer._patch() or reason_to_hand_over(weight, weight, bias, is_bound):
@@ -242,4 +245,4 @@ def warm(model: nn.Module, max_rows: int) -> list[str]:
                 # The gate's half stands for up's too.
                 ups = {UPS[name]: x for name, x in tensors.items() if activation and name in UPS}
                 names[kind] = warming.warm(**tensors, **options, gate=ups)
-    return sorted(set().union(*names.values()))
+    return sorted(of_gates.union(*names.values()))

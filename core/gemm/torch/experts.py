@@ -89,6 +89,61 @@ def experts_layer(
     return result
 
 
+def layer_around(
+    experts: Callable[[Tensor, Tensor], Tensor],
+    count: int,
+    x: Tensor,
+    choices: Tensor,
+    weights: Tensor,
+    backend: str | None,
+) -> Tensor:
+    """`experts_layer` for a function of the pairs' rows and the offsets. With no backend, PyTorch routes."""
+    if backend is None:
+        chosen, order = choices.where(choices >= 0, count).flatten().sort(stable=True)
+        numbers = torch.arange(count, device=chosen.device)
+        offsets = torch.searchsorted(chosen, numbers, right=True, out_int32=True)
+        y = experts(x[order // choices.shape[1]], offsets)
+        return _combined(y, order.argsort().view(choices.shape), weights)
+    places, _, offsets = sort_pairs(choices, count, backend)
+    if not torch.is_grad_enabled():
+        [rows] = spread_pairs(x, places, None, None, backend)
+        return combine_pairs(experts(rows, offsets), places, weights, backend)
+    y = experts(_Spread.apply(x, places, backend), offsets)  # type: ignore[no-untyped-call]
+    result: Tensor = _Combine.apply(y, weights, places, backend)  # type: ignore[no-untyped-call]
+    return result
+
+
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, places: Tensor, backend: str) -> Tensor:
+        ctx.save_for_backward(places)
+        ctx.backend = backend
+        return spread_pairs(x, places, None, None, backend)[0]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Gradients:
+        [places] = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return _padded(ctx, (upstream[places].sum(1),))
+        return _padded(ctx, (combine_pairs(upstream, places, None, ctx.backend),))
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, weights: Tensor, places: Tensor, backend: str) -> Tensor:
+        ctx.save_for_backward(y, weights, places)
+        ctx.backend = backend
+        return combine_pairs(y, places, weights, backend)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Gradients:
+        y, weights, places = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return _by_autograd(ctx, lambda y, own: _combined(y, places, own), (y, weights), upstream)
+        rows = y if ctx.needs_input_grad[1] else None
+        return _padded(ctx, tuple(spread_pairs(upstream, places, weights, rows, ctx.backend)))
+
+
 class _Up(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *routing: Any) -> Tensor:
@@ -230,7 +285,12 @@ def _up(routes: Routes, gate: Activation | None, x: Tensor, weight: Tensor, bias
 
 
 def _down(routes: Routes, h: Tensor, weight: Tensor, bias: Tensor | None, weights: Tensor) -> Tensor:
-    return (_projected(routes, h, weight, bias)[routes.places] * weights[..., None]).sum(1).to(h.dtype)
+    return _combined(_projected(routes, h, weight, bias), routes.places, weights)
+
+
+def _combined(y: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+    wide = weights.to(torch.promote_types(weights.dtype, torch.float32))
+    return (y[places] * wide[..., None]).sum(1).to(y.dtype)
 
 
 def _projected(

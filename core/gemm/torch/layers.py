@@ -69,10 +69,13 @@ def linear(
     if not isinstance(input.data if isinstance(input, PackedBytes) else input, Tensor):
         raise InvalidInput(f"input must be a tensor, not {type(input).__name__}")
     options = activation, out_dtype, precision, batch_invariant, backend, device, config
-    call = Call(input, b, out, c, bias, scale_a, scale_b, None, alpha, beta, *options)
-    result: Tensor = (
-        calls.multiply(call) if torch.compiler.is_dynamo_compiling() else multiply(call, calls.detour)
-    )
+    return result_of(Call(input, b, out, c, bias, scale_a, scale_b, None, alpha, beta, *options))
+
+
+def result_of(call: Call) -> Tensor:
+    """A compiler sees an operator, and so does a mode, such as the one that counts FLOPs."""
+    is_watched = torch.compiler.is_dynamo_compiling() or _dispatch_modes()
+    result: Tensor = calls.multiply(call) if is_watched else multiply(call, calls.detour)
     return result
 
 

@@ -9,13 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gemm import warming
 from gemm.epilogue import Activation
 from gemm.errors import Unsupported
-from gemm.torch.calls import lowered_dtype
+from gemm.packing import PackedBytes
+from gemm.torch.calls import lowered, lowered_dtype
 from gemm.torch.handover import patch, suits_operator
 from gemm.torch.layers import Linear
-from gemm.torch.mlp_recognition import gate_of, is_stock_forward
+from gemm.torch.mlp_recognition import children_called, parts_of
 from gemm.torch.native import has_layers
+from gemm.torch.packed_gate import can_fuse, factors, gated
+from gemm.torch.packed_layers import PackedLinear
 from gemm.torch.routes import backend_of_layers
 from gemm.torch.tensors import allows_tf32, constant
 
@@ -35,29 +39,53 @@ class GatedMlp(nn.Module):
 
     def _fused_arguments(self, input: Any) -> tuple[Any, ...] | None:
         """Those of `gemm::gated_mlp`, if it does all that this call would."""
-        if not is_stock_forward(self._stock.forward) or patch() or not (activation := gate_of(self, Linear)):
+        if not (parts := parts_of(self, self._stock.forward, Linear)) or patch():
             return None
-        children: Any = self._modules
-        gate, up, down = children["gate_proj"], children["up_proj"], children["down_proj"]
-        precision, invariant, backend = settings = gate.precision, gate.batch_invariant, gate.backend
-        weights, biases = (gate.weight, up.weight, down.weight), (gate.bias, up.bias, down.bias)
+        activation, layers = parts
+        first, weights, biases = layers[0], [x.weight for x in layers], [x.bias for x in layers]
+        precision, invariant, backend = settings = first.precision, first.batch_invariant, first.backend
         is_bound = invariant or backend is not None
-        if not (
-            (up.precision, up.batch_invariant, up.backend) == settings
-            and (down.precision, down.batch_invariant, down.backend) == settings
-            and suits_operator(input, weights[0], biases[0], is_bound)
-            and suits_operator(input, weights[1], biases[1], is_bound)
-            and suits_operator(weights[2], weights[2], biases[2], is_bound)  # the weight stands for its input
-        ):
-            return None
+        for layer, weight, bias in zip(layers, weights, biases, strict=True):
+            rows = weight if layer is layers[-1] else input  # the last weight stands for its input
+            is_alike = (layer.precision, layer.batch_invariant, layer.backend) == settings
+            if not (is_alike and suits_operator(rows, weight, bias, is_bound)):
+                return None
         dtype = lowered_dtype(weights[0]) or weights[0].dtype
         tf32 = dtype is torch.float32 and (precision == "tf32" or (input.is_cuda and allows_tf32()))
         if not _is_fused(activation, dtype, input.device, tf32, bool(invariant), backend):
             return None
+        if len(layers) == 2:
+            weights[:1] = weights[0].chunk(2)
+            biases[:1] = (None, None) if biases[0] is None else biases[0].chunk(2)
         return input, *weights, *biases, activation, precision == "tf32", bool(invariant), backend
 
+    def _packed_parts(self, input: Any) -> tuple[Activation, list[PackedBytes], list[Any]] | None:
+        """The gate, its halves and the layers, if they are packed and one product can take the halves."""
+        if not (parts := parts_of(self, self._stock.forward, PackedLinear)):
+            return None
+        activation, layers = parts
+        settings = layers[0].batch_invariant, layers[0].backend
+        for layer in layers[:-1]:
+            if (
+                layer.activations
+                or layer.bias is not None
+                or (layer.batch_invariant, layer.backend) != settings
+            ):
+                return None
+        halves = [layer.factor("weight") for layer in layers[:-1]]
+        return (activation, halves, layers) if can_fuse(input, halves, activation, settings[1]) else None
+
+    def _fused(self, input: Any) -> Tensor | None:
+        if arguments := self._fused_arguments(input):
+            return _GATED_MLP(*arguments)
+        if not (parts := self._packed_parts(input)):
+            return None
+        activation, halves, (first, *_, down) = parts
+        result: Tensor = down(gated(input, halves, None, activation, first.batch_invariant, first.backend))
+        return result
+
     def __prepare_scriptable__(self) -> GatedMlp:
-        if not is_stock_forward(self._stock.forward):
+        if not children_called(self._stock.forward):
             raise Unsupported("the MLP's forward has been replaced, which TorchScript would not see")
         return self
 
@@ -69,17 +97,34 @@ class GatedMlp(nn.Module):
 def fuse(module: nn.Module) -> None:
     """Give a module whose layers have been converted a `GatedMlp`'s class, if it is a plain gated MLP."""
     own: Any = type(module)
-    if is_stock_forward(own.forward) and gate_of(module, Linear):
+    if any(parts_of(module, own.forward, linear) for linear in (Linear, PackedLinear)):
         module.__class__ = _fused_class(own)
 
 
-def fused_gates(model: nn.Module) -> Iterator[tuple[Any, Activation | None]]:
-    """The gate projection of each MLP that a plain call would fuse, with its gate."""
+def fused_gates(model: nn.Module) -> Iterator[tuple[Any, Activation, Tensor, Tensor | None]]:
+    """For each dense MLP that a plain call would fuse: its first layer, its gate, and that half's tensors."""
     for module in model.modules():
-        if isinstance(module, GatedMlp) and gate_of(module, Linear):
-            layer: Any = module.gate_proj
-            if module._fused_arguments(layer.weight):  # the weight stands for an input
-                yield layer, gate_of(module, Linear)
+        if isinstance(module, GatedMlp) and (parts := parts_of(module, module._stock.forward, Linear)):
+            activation, [layer, *_] = parts
+            if arguments := module._fused_arguments(layer.weight):  # the weight stands for an input
+                yield layer, activation, arguments[1], arguments[4]
+
+
+def warm_packed_gates(model: nn.Module, max_rows: int, dtype: torch.dtype) -> set[str]:
+    kinds = {}
+    for module in model.modules():
+        if isinstance(module, GatedMlp) and (found := parts_of(module, module._stock.forward, PackedLinear)):
+            first = found[1][0]
+            rows = lowered(first.weight.new_empty(1, first.in_features, dtype=dtype))
+            if parts := module._packed_parts(rows):
+                activation, halves, _ = parts
+                settings = activation, first.batch_invariant, first.backend
+                kinds[halves[0].text, len(halves), rows.device, settings] = rows, halves, settings
+    names = set()
+    for rows, halves, (activation, invariant, backend) in kinds.values():
+        options = {"activation": activation, "batch_invariant": invariant, "backend": backend}
+        names.update(warming.warm(a=rows.new_empty(max_rows, rows.shape[1]), **factors(halves), **options))
+    return names
 
 
 @functools.cache
@@ -88,8 +133,8 @@ def _fused_class(stock: Any) -> type[Any]:
 
     @functools.wraps(stock.forward)  # whose signature `torch.fx` reads, and whose source TorchScript does
     def forward(self: GatedMlp, *inputs: Any, **named: Any) -> Any:
-        if len(inputs) == 1 and not named and (arguments := self._fused_arguments(inputs[0])):
-            return _GATED_MLP(*arguments)
+        if len(inputs) == 1 and not named and (result := self._fused(inputs[0])) is not None:
+            return result
         return stock.forward(self, *inputs, **named)
 
     members = {"_stock": stock, "forward": forward, "__module__": __name__}

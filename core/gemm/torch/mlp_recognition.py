@@ -34,41 +34,60 @@ def _named(self: Any, x: Any) -> Any:
     return down_proj  # noqa: RET504
 
 
+def _stacked(self: Any, x: Any) -> Any:
+    up = self.gate_up_proj(x)
+    gate, up = up.chunk(2, dim=-1)
+    up = up * self.activation_fn(gate)
+    return self.down_proj(up)
+
+
+#: The children that each calls: the one or two layers before the gate, the one after it, and the activation.
+_SEPARATE = ("gate_proj", "up_proj", "down_proj", "act_fn")
+_CHILDREN = {
+    _returned: _SEPARATE,
+    _named: _SEPARATE,
+    _stacked: ("gate_up_proj", "down_proj", "activation_fn"),
+}
+
+
 @constant
-def is_stock_forward(forward: Any) -> bool:
-    """Whether it is a `forward` of `transformers` that does only what `_returned` does."""
-    return type(forward) is FunctionType and _has_stock_code(forward)
+def children_called(forward: Any) -> tuple[str, ...]:
+    """Their names, if it is a `forward` of `transformers` that has the code of one above. Otherwise none."""
+    return _children_called(forward) if type(forward) is FunctionType else ()
 
 
 @functools.lru_cache(maxsize=1024)
-def _has_stock_code(forward: FunctionType) -> bool:
+def _children_called(forward: FunctionType) -> tuple[str, ...]:
     """Each model has a class of its own, so the code is compared. A wrapper never has its globals."""
-    is_theirs = forward.__globals__.get("__name__", "").startswith("transformers.")
-    return is_theirs and _outline(forward) in (_outline(_returned), _outline(_named))
+    if not forward.__globals__.get("__name__", "").startswith("transformers."):
+        return ()
+    return next((names for known, names in _CHILDREN.items() if _outline(known) == _outline(forward)), ())
 
 
 def _outline(function: Any) -> tuple[Any, ...]:
     code = function.__code__
-    return code.co_code, code.co_names, code.co_argcount
+    constants = [x for x in code.co_consts if x is not None and x is not function.__doc__]
+    return code.co_code, code.co_names, code.co_argcount, constants
 
 
-def gate_of(module: nn.Module, linear: type) -> Activation | None:
-    """The gate of a module that has a stock `forward`, or None if it may not be fused.
+def parts_of(module: nn.Module, forward: Any, linear: Any) -> tuple[Activation, list[Any]] | None:
+    """The gate and the layers of a module whose class has that `forward`, or None if it may not be fused.
 
     Fusing bypasses the module's children. So each must be just what it seems: a `linear` or a known
     activation, with no adapter, parametrization, hook or `forward` of its own.
     """
-    if _is_patched(linear):
+    names = children_called(forward)
+    if len(names) == 0:
         return None
-    child = module._modules.get
-    gate, up, down, activation = child("gate_proj"), child("up_proj"), child("down_proj"), child("act_fn")
-    if activation is None or not (type(gate) is linear and type(up) is linear and type(down) is linear):
-        return None
-    each: Any
-    for each in (module, gate, up, down):
-        if _is_intercepted(each):
+    children: list[Any] = [module._modules.get(name) for name in names]
+    *layers, activation = children
+    for layer in layers:
+        if type(layer) is not linear or _is_intercepted(layer):
             return None
-    return gate_of_activation(activation)
+    if activation is None or _is_intercepted(module) or _is_patched(linear):
+        return None
+    gate = gate_of_activation(activation)
+    return (gate, layers) if gate else None
 
 
 def gate_of_activation(activation: nn.Module) -> Activation | None:

@@ -24,12 +24,13 @@ from gemm.packing import PackedBytes, Packing
 from gemm.runtime.call import Call
 from gemm.runtime.dispatch import packing_on
 from gemm.runtime.libraries import to_numpy
-from gemm.runtime.plans import multiply
-from gemm.torch import calls, quantized
-from gemm.torch.layers import linear
+from gemm.torch import calls, packed_gate, quantized
+from gemm.torch.experts import layer_around
+from gemm.torch.layers import linear, result_of
 from gemm.torch.packed import are_values_loaded, tensor_on
 from gemm.torch.repeats import is_under_a_mode
 from gemm.torch.routes import multiplies_fp8_blocks
+from gemm.torch.transformers_experts import known_gate, router_of, weights_beside
 
 
 class PackedModule(nn.Module):
@@ -108,7 +109,7 @@ class PackedModule(nn.Module):
                 found |= {x: Packed(data, matrix.packing) for x, data in zip(names, matrix.data, strict=True)}
         return found
 
-    def _factor(self, name: str) -> PackedBytes:
+    def factor(self, name: str) -> PackedBytes:
         return PackedBytes(getattr(self, name), self._packings[name])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -171,7 +172,7 @@ class PackedLinear(PackedModule, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if self.activations and (both := self._quantized_weight("weight")):
             return quantized.quantized_linear(input, both, self.bias, self.batch_invariant, self.backend)
-        weight = self._factor("weight")
+        weight = self.factor("weight")
         return linear(input, weight, self.bias, batch_invariant=self.batch_invariant, backend=self.backend)
 
     def layer_names(self, name: str, prefix: str) -> str:
@@ -183,7 +184,7 @@ class PackedLinear(PackedModule, nn.Linear):
             return quantized.warm(rows, both, self.bias, self.batch_invariant, self.backend)
         tensors = {"a": self.weight.new_empty(max_rows, self.in_features, dtype=dtype), "b": self.weight}
         tensors, _ = calls.autocast(tensors | ({} if self.bias is None else {"bias": self.bias}), None, None)
-        arguments: dict[str, Any] = {**tensors, "b": self._factor("weight").T}
+        arguments: dict[str, Any] = {**tensors, "b": self.factor("weight").T}
         return warming.warm(**arguments, batch_invariant=self.batch_invariant, backend=self.backend)
 
     def extra_repr(self) -> str:
@@ -200,23 +201,34 @@ class PackedExperts(PackedModule):
 
     def __init__(self, stock: Any, count: int) -> None:
         super().__init__()
-        self.count = count
+        self.count, self.training = count, stock.training
+        #: What the model's checkpoints call an expert's matrices, where that differs, as Mixtral's w1 does.
+        self.stored_names: dict[str, str] = {}
         for name in ("gate_up_proj", "down_proj"):
             delattr(stock, name)
             self.register_parameter(f"{name}_bias", stock._parameters.pop(f"{name}_bias", None))
+        for name in [name for name in vars(self) if "hook" in name]:  # its hooks pass to this module
+            vars(self)[name], vars(stock)[name] = vars(stock)[name], vars(self)[name]
         self.stock = stock
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        (tokens, top_k), device = top_k_index.shape, top_k_index.device
-        experts, order = top_k_index.flatten().sort(stable=True)
-        ends = torch.searchsorted(
-            experts, torch.arange(self.count, device=device), right=True, out_int32=True
-        )
-        rows = hidden_states[order // top_k]
-        halves = [self._grouped(rows, name, ends) for name in self._packings if name != "down_proj"]
-        results = self._grouped(self.stock._apply_gate(torch.cat(halves, -1)), "down_proj", ends)
-        by_token = results[order.argsort()].view(tokens, top_k, results.shape[-1])
-        return (by_token.float() * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+        x = calls.lowered(hidden_states)
+        routed = self.count, x, top_k_index, weights_beside(x.dtype, top_k_weights)
+        router = router_of(*routed, self.batch_invariant, self.backend)
+        return layer_around(self._of_rows, *routed, router).to(hidden_states.dtype)
+
+    def _of_rows(self, rows: Tensor, ends: Tensor) -> Tensor:
+        return self._grouped(self._gated(rows, ends), "down_proj", ends)
+
+    def _gated(self, rows: Tensor, ends: Tensor) -> Tensor:
+        names = [name for name in self._packings if name != "down_proj"]
+        halves = [self.factor(name) for name in names]
+        gate = None if self.activations or self.gate_up_proj_bias is not None else known_gate(self.stock)
+        if gate and packed_gate.can_fuse(rows, halves, gate, self.backend):
+            return packed_gate.gated(rows, halves, ends, gate, self.batch_invariant, self.backend)
+        z = [self._grouped(rows, name, ends) for name in names]
+        hidden: Tensor = self.stock._apply_gate(z[0] if len(z) == 1 else torch.cat(z, -1))
+        return hidden.to(rows.dtype)
 
     def can_have(self, activations: str) -> bool:
         has_bias = any(bias is not None for bias in self._parameters.values())
@@ -227,18 +239,18 @@ class PackedExperts(PackedModule):
             return quantized.quantized_linear(rows, both, None, self.batch_invariant, self.backend, ends)
         call = Call(
             rows,
-            self._factor(name).T,
+            self.factor(name).T,
             bias=getattr(self, f"{name}_bias", None),
             offsets=ends,
             batch_invariant=self.batch_invariant,
             backend=self.backend,
         )
-        is_traced = torch.compiler.is_dynamo_compiling()
-        result: Tensor = calls.multiply(call) if is_traced else multiply(call, calls.detour)
-        return result
+        return result_of(call)
 
     def layer_names(self, name: str, prefix: str) -> str | list[str]:
-        return prefix + name if "gate_up_proj" in self._packings else expert_names(prefix, name, self.count)
+        if "gate_up_proj" in self._packings:
+            return prefix + name
+        return expert_names(prefix, self.stored_names.get(name, name), self.count)
 
 
 def expert_names(prefix: str, name: str, count: int) -> list[str]:

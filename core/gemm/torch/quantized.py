@@ -78,8 +78,7 @@ def quantized_linear(
     """The result has the input's type. With `offsets`, each group of its rows meets one matrix."""
     if reason := obstacle(("the input", input)):
         raise Unsupported(f"{reason}, and a layer that quantises its input takes only plain tensors")
-    if low := calls.lowered_dtype(input):
-        input = input.to(low)
+    input = calls.lowered(input)
     if bias is not None and bias.dtype != input.dtype:
         bias = bias.float()
     is_trained = torch.is_grad_enabled() and (
@@ -97,7 +96,7 @@ def warm(
     rows: Tensor, weight: Weight, bias: Tensor | None, batch_invariant: bool, backend: str | None
 ) -> list[str]:
     """For inputs like `rows`, or with fewer. Quantising them builds that kernel too."""
-    rows = rows.to(calls.lowered_dtype(rows) or rows.dtype)
+    rows = calls.lowered(rows)
     bias = bias if bias is None or bias.dtype == rows.dtype else bias.float()
     return warming.warm(**_factors(rows, weight), bias=bias, batch_invariant=batch_invariant, backend=backend)
 

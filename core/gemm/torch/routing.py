@@ -30,7 +30,7 @@ _NO_OPERANDS = dict.fromkeys(Operands._fields, 0)
 _dtype = functools.cache(DType.parse)
 
 
-def _operator(schema: str, fake: Callable[..., Any]) -> Callable[[Function], Function]:
+def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Function], Function]:
     """An eager call goes round the dispatcher, which would cost more than the rest of it."""
 
     def define(function: Function) -> Function:
@@ -38,10 +38,10 @@ def _operator(schema: str, fake: Callable[..., Any]) -> Callable[[Function], Fun
         torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout])
         torch.library.impl(name, "CompositeExplicitAutograd", torch.no_grad()(function))
         torch.library.register_fake(name, fake)
-        operator = getattr(torch.ops.gemm, function.__name__).default
+        defined = getattr(torch.ops.gemm, function.__name__).default
 
         def call(*arguments: Any) -> Any:
-            return (operator if torch.compiler.is_compiling() or is_under_a_mode() else function)(*arguments)
+            return (defined if torch.compiler.is_compiling() or is_under_a_mode() else function)(*arguments)
 
         return cast(Function, call)
 
@@ -52,7 +52,7 @@ def _fake_sorting(choices: Tensor, experts: int, _: str) -> list[Tensor]:
     return [choices.new_empty(size, dtype=torch.int32) for size in (choices.shape, choices.numel(), experts)]
 
 
-@_operator("(Tensor choices, int experts, str backend) -> Tensor[]", _fake_sorting)
+@operator("(Tensor choices, int experts, str backend) -> Tensor[]", _fake_sorting)
 def sort_pairs(choices: Tensor, experts: int, backend: str) -> list[Tensor]:
     """Each pair's place, the token at each place, and the experts' offsets."""
     tokens, top_k = choices.shape
@@ -63,7 +63,7 @@ def _fake_sums(rows: Tensor, places: Tensor, *_: Any) -> Tensor:
     return rows.new_empty(places.shape[0], rows.shape[1])
 
 
-@_operator("(Tensor rows, Tensor places, Tensor? weights, str backend) -> Tensor", _fake_sums)
+@operator("(Tensor rows, Tensor places, Tensor? weights, str backend) -> Tensor", _fake_sums)
 def combine_pairs(rows: Tensor, places: Tensor, weights: Tensor | None, backend: str) -> Tensor:
     return _run(Combine(*_traits(rows, places, weights)), backend, a=rows, rows=places, scale_a=weights)[0]
 
@@ -75,7 +75,7 @@ def _fake_spreading(
     return [tokens.new_empty(places.numel(), tokens.shape[1]), *dots]
 
 
-@_operator(
+@operator(
     "(Tensor tokens, Tensor places, Tensor? weights, Tensor? rows, str backend) -> Tensor[]", _fake_spreading
 )
 def spread_pairs(
@@ -93,7 +93,7 @@ def _fake_product(a: Tensor, b: Tensor, *others: Any) -> list[Tensor]:
     return [a.new_empty(m, width) for width in (columns, n)[: 1 + saves_z]]
 
 
-@_operator(
+@operator(
     "(Tensor a, Tensor b, Tensor offsets, Tensor? bias, Tensor? rows, Tensor? z_in, str? gate, bool saves_z, "
     "bool batch_invariant, str backend) -> Tensor[]",
     _fake_product,

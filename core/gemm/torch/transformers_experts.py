@@ -84,7 +84,8 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     choice, arguments = getattr(module, "_gemm", _DEFAULT), (hidden_states, top_k_index, top_k_weights)
     projections = _projections(module)
     backend, features, refusal = _offer(module, projections, choice)
-    reason = refusal or _obstacle(projections[0], *arguments)
+    reason = refusal or _obstacle(projections[0].weight.device, projections[0].weight.shape[1], *arguments)
+    reason = reason or obstacle(("a weight", projections[0].weight))
     if reason or top_k_index.numel() == 0:
         if reason:
             refuse_handover(reason, choice.batch_invariant, choice.backend)
@@ -93,17 +94,32 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
         result: Tensor = stock(module, *arguments)
         return result
     dtype = projections[0].weight.dtype
-    gate: Any = _known_gate(module)
+    gate: Any = known_gate(module)
     if gate not in features or "gate_gradient" not in features:
         gate = module._apply_gate if getattr(module, "has_gate", True) else module.act_fn
-    if top_k_weights.dtype not in (dtype, torch.float32):
-        top_k_weights = top_k_weights.to(torch.promote_types(dtype, torch.float32))
     up, down = projections
-    x = hidden_states.to(dtype)
+    x, weights = hidden_states.to(dtype), weights_beside(dtype, top_k_weights)
     result = experts_layer(
-        x, top_k_index, top_k_weights, up, down, gate, choice.batch_invariant, backend, "gathered" in features
+        x, top_k_index, weights, up, down, gate, choice.batch_invariant, backend, "gathered" in features
     )
     return result.to(hidden_states.dtype)
+
+
+def weights_beside(dtype: torch.dtype, weights: Tensor) -> Tensor:
+    """The pairs' weights, in a type that a backend takes beside rows of that one."""
+    is_taken = weights.dtype in (dtype, torch.float32)
+    return weights if is_taken else weights.to(torch.promote_types(dtype, torch.float32))
+
+
+def router_of(
+    count: int, x: Tensor, choices: Tensor, weights: Tensor, batch_invariant: bool, backend: str | None
+) -> str | None:
+    """The backend that can route this call among so many experts, if there is one."""
+    if _obstacle(x.device, x.shape[-1], x, choices, weights) or choices.numel() == 0:
+        return None
+    if not _is_in_units(x.shape[1], x.dtype):
+        return None
+    return _backend_for(x.dtype, x.device, count, batch_invariant, backend)[0] or None
 
 
 def _registry() -> Any:
@@ -150,27 +166,31 @@ def _offer(module: Any, projections: list[Projection], choice: _Choice) -> tuple
     up, down = projections[0].weight, projections[1].weight
     if up.dtype not in _FLOATS or (down.dtype, down.device) != (up.dtype, up.device):
         return "", (), f"the experts' weights are {up.dtype} and {down.dtype}"
-    if any(width == 0 or width * up.itemsize % MAX_ALIGNMENT for width in (up.shape[1], down.shape[2])):
+    if not (_is_in_units(up.shape[1], up.dtype) and _is_in_units(down.shape[2], up.dtype)):
         return "", (), f"a token is not a whole number of {MAX_ALIGNMENT} bytes"
     return _backend_for(up.dtype, up.device, int(up.shape[0]), choice.batch_invariant, choice.backend)
 
 
-def _obstacle(up: Projection, x: Tensor, choices: Tensor, weights: Tensor) -> str | None:
+def _is_in_units(width: int, dtype: torch.dtype) -> bool:
+    return width > 0 and width * dtype.itemsize % MAX_ALIGNMENT == 0
+
+
+def _obstacle(place: torch.device, width: int, x: Tensor, choices: Tensor, weights: Tensor) -> str | None:
     named = (("the input", x), ("top_k_index", choices), ("top_k_weights", weights))
-    if reason := obstacle(*named, ("a weight", up.weight)) or overriding_mode():
+    if reason := obstacle(*named) or overriding_mode():
         return reason
     if may_be_stored():
         return "the call is being exported or traced"
-    if any(type(one) not in _PLAIN or one.device != up.weight.device or one.ndim != 2 for _, one in named):
+    if any(type(one) not in _PLAIN or one.device != place or one.ndim != 2 for _, one in named):
         return "the inputs are not plain matrices on the experts' device"
-    if x.shape != (choices.shape[0], up.weight.shape[1]) or weights.shape != choices.shape:
+    if x.shape != (choices.shape[0], width) or weights.shape != choices.shape:
         return "the sizes of the inputs and the experts differ"
     if choices.dtype not in (torch.int32, torch.int64) or x.dtype not in _FLOATS:
         return f"the input is {x.dtype}, and top_k_index is {choices.dtype}"
     return None
 
 
-def _known_gate(module: Any) -> Activation | None:
+def known_gate(module: Any) -> Activation | None:
     """The gate, if it is the library's default one, of an activation that gemm has."""
     own = type(module)._apply_gate
     is_default = is_defined_in(own, _LIBRARY) and "_apply_gate" not in module.__dict__
