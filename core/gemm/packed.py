@@ -18,7 +18,7 @@ from gemm.contract import Backend
 from gemm.dtypes import DType
 from gemm.errors import InvalidInput, Unsupported
 from gemm.formats import Format, Scaling, listed, packed_format
-from gemm.packing import PackedBytes, Packing, parse_packing
+from gemm.packing import PackedBytes, Packing
 from gemm.runtime.dispatch import DENSE, packing_on
 from gemm.runtime.libraries import describe, library_of
 from gemm.torch_plugin import is_tensor
@@ -139,7 +139,8 @@ def pack(
             f"pack takes a matrix of {listed(_SOURCES)}, not {source} of shape {tuple(matrices.shape)}"
         )
     if is_tensor(x):
-        if matrices.requires_grad and not matrices.is_leaf and sys.modules["torch"].is_grad_enabled():
+        torch = sys.modules["torch"]
+        if matrices.requires_grad and torch.is_grad_enabled() and not isinstance(x, torch.nn.Parameter):
             raise Unsupported("pack has no gradient; call it under torch.no_grad(), or on a detached tensor")
         matrices = matrices.detach()
     settings = format, group_size, zero_points, source == "float16"
@@ -153,7 +154,9 @@ def pack(
 
 
 def _packing_on(device: str, rows: int, columns: int, *settings: Any) -> Packing:
-    return parse_packing(packing_on(device, Packing(_chosen(*settings), rows, columns)).text)
+    packing = packing_on(device, Packing(_chosen(*settings), rows, columns))
+    _ = packing.text  # a compiler can read a cached property only once it has been computed
+    return packing
 
 
 _packing_on._dynamo_marked_constant = True  # type: ignore[attr-defined]  # a compiler keeps its answer

@@ -94,11 +94,12 @@ def test_a_layer_may_be_spread_over_shards(has_index, tmp_path):
 
 
 def test_a_list_of_names_gives_a_stack_of_experts(tmp_path):
-    samples = {"0": SAMPLES["gptq"], "1": gptq(least_zero=5), "2": gptq(k=64)}
+    samples = {"0": SAMPLES["gptq"], "1": gptq(least_zero=5), "2": gptq(k=64), "3": SAMPLES["gptq act-order"]}
     (write(tmp_path, samples["0"]) / "model.safetensors").unlink()
     for name, sample in samples.items():
         save(tmp_path / f"{name}.safetensors", sample.tensors, name)
-    assert_holds(gemm.load_weight(tmp_path, ["1", "0"]), np.stack([samples[name].values for name in "10"]))
+    for names in (["1", "0"], ["0", "3"]):
+        assert_holds(gemm.load_weight(tmp_path, names), np.stack([samples[name].values for name in names]))
     with pytest.raises(gemm.InvalidInput, match="differs from 0"):
         gemm.load_weight(tmp_path, ["0", "2"])
 

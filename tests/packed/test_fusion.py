@@ -74,6 +74,7 @@ def test_in_inference_a_layer_of_experts_is_five_launches():
 def test_experts_have_two_gradients_and_ignore_a_choice_that_names_none(kind, router, monkeypatch):
     if router == "pytorch":
         monkeypatch.setattr("gemm.torch.packed_layers.router_of", lambda *_: None)
+    monkeypatch.setattr("gemm.torch.quantizers._ELEMENTS_AT_ONCE", 3 * 64 * 96)  # of four experts
     ours, stock = (x.experts for x in mlps(kind))
     leaves = x, weights = torch.randn(5, 64, requires_grad=True), torch.rand(5, 2, requires_grad=True)
 

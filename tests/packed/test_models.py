@@ -254,6 +254,15 @@ def test_a_state_dict_is_loaded_in_place_and_checked():
             model.load_state_dict(state)
 
 
+def test_a_layer_writes_to_no_matrix_that_it_was_given_and_takes_no_dense_weight():
+    given = gemm.pack(torch.randn(8, 8), "int4")
+    values, layer = given.dequantize(), gemm.torch.convert(nn.Linear(8, 8), weights=lambda *_: given)
+    layer.load_state_dict(gemm.torch.convert(nn.Linear(8, 8), weights="int4").state_dict())
+    assert torch.equal(given.dequantize(), values)
+    with pytest.raises(gemm.Unsupported, match="weight is packed, and cannot be replaced"):
+        layer.weight = nn.Parameter(values)
+
+
 def test_convert_keeps_hooks_and_ties_and_passes_its_options_on():
     model, calls = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3))), []
     model[2].weight = model[1].weight

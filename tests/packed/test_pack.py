@@ -203,8 +203,9 @@ def test_it_is_immutable_and_shares_nothing_with_its_source():
 def test_a_parameter_can_be_packed_and_an_activation_that_needs_a_gradient_cannot():
     weight = torch.nn.Linear(8, 4).weight
     assert not gemm.pack(weight, "int4").dequantize().requires_grad
-    with pytest.raises(gemm.Unsupported, match="no gradient"):
-        gemm.pack(weight * 2, "int4")
+    for activations in (weight * 2, torch.ones(4, 8, requires_grad=True)):
+        with pytest.raises(gemm.Unsupported, match="no gradient"):
+            gemm.pack(activations, "int4")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import numpy as np
 from gemm.checkpoints import compressed_tensors, floats, gptq
 from gemm.checkpoints.files import Checkpoint, Layer, Tensors
 from gemm.checkpoints.settings import SETTINGS_FILES
-from gemm.checkpoints.weights import FLOATS
+from gemm.checkpoints.weights import FLOATS, with_permutation
 from gemm.errors import GemmError, InvalidInput, OutOfMemory, Unsupported
 from gemm.formats import listed
 from gemm.packed import Packed, placed
@@ -48,6 +48,8 @@ def load_weight(folder: str | os.PathLike[str], name: str | Sequence[str]) -> Pa
 
 
 def stacked(layers: Sequence[tuple[str, Packed]]) -> Packed:
+    if any(layer.packing.format.permuted for _, layer in layers):
+        layers = [(name, with_permutation(layer)) for name, layer in layers]
     first_name, first = layers[0]
     for name, layer in layers:
         if layer.packing != first.packing or layer.shape != first.shape:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemm.checkpoints.files import Layer
-from gemm.codec.planes import join
+from gemm.codec.planes import join, split
 from gemm.dtypes import DType
 from gemm.errors import InvalidInput, Unsupported
 from gemm.formats import PACKED_SCALES, Block, Scaling, block_counts, packed_format
@@ -77,6 +77,15 @@ def int4(
         zero_points=None if zero_points is None else _repeated(zero_points, block, own, codes.shape),
         permutation=permutation,
     )
+
+
+def with_permutation(matrix: Packed) -> Packed:
+    """In act-order, an expert that calibration never reached keeps its columns in order, and so has none."""
+    format, (*batch, _, k) = matrix.packing.format, matrix.shape
+    if format.permuted or format.name != "int4":
+        return matrix
+    in_order = np.broadcast_to(np.arange(k, dtype=np.int32), (*batch, 1, k))
+    return assembled("int4", format.scales[0], **split(matrix.data, matrix.packing), permutation=in_order)
 
 
 def fp8(codes: Array, scales: Array, block: Block | None) -> Packed:

@@ -15,7 +15,7 @@ from gemm.operands import ROLES, SCALES, Role
 from gemm.torch import activations
 from gemm.torch.obstacles import obstacle, refuse_handover
 from gemm.torch.operators import call, compute
-from gemm.torch.quantizers import dequantized
+from gemm.torch.quantizers import dense_stack, dequantized
 from gemm.torch.repeats import is_under_a_mode
 from gemm.torch.schema import DENSE, FIRST_PACKING, GROUPED, PACKED, Settings, Tensors, shapes_of, split
 from gemm.torch.tensors import check_memory
@@ -132,7 +132,8 @@ def _of_groups(ctx: Any, tensors: Tensors, upstream: Tensor) -> Tensors:
         found = {"a": times(tensors["b"], dz.mT).mT} if "a" in ctx.wanted else {}
         return found | ({"b": times(tensors["a"].mT, dz)} if "b" in ctx.wanted else {})
     if "a" in ctx.wanted and (packing := settings.packings.get("b")):
-        found["a"] = times(dz, torch.stack([dequantized(one, packing).to(working) for one in tensors["b"]]))
+        size = packing.rows * packing.columns
+        found["a"] = times(dz, dense_stack(lambda x: dequantized(x, packing), size, working, tensors["b"]))
     elif "a" in ctx.wanted:
         found["a"] = times(dz, tensors["b"].mT)
     if "b" in ctx.wanted:

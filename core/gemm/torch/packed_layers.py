@@ -57,6 +57,13 @@ class PackedModule(nn.Module):
         self._packings = {**getattr(self, "_packings", {}), name: matrix.packing}
         self._planes = {}
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_packings", ()) and getattr(value, "dtype", None) != torch.uint8:
+            raise Unsupported(
+                f"{name} is packed, and cannot be replaced; change the dense layer, and pack that"
+            )
+        super().__setattr__(name, value)
+
     def reorder(self) -> None:
         """Put each matrix in the order that its backend reads on its device."""
         for name, matrix in self.matrices().items():

@@ -153,7 +153,8 @@ def _packed(place: Place, choose: Callable[[str, Tensor], Packed | None]) -> dic
             raise InvalidInput(
                 f"weights gave {matrix!r} for {label}, and not a Packed of {tuple(weight.shape)}"
             )
-        matrices[name] = matrix.to(weight.device)
+        moved = matrix.to(weight.device)  # the layer's bytes are its own, since `load_state_dict` writes them
+        matrices[name] = Packed(moved.data.clone(), moved.packing) if moved is matrix else moved
     return matrices
 
 

@@ -27,7 +27,7 @@ from gemm.torch.aten import ROW_BLOCK, SQUARE_BLOCK
 from gemm.torch.handover import may_be_stored
 from gemm.torch.native import has_layers
 from gemm.torch.obstacles import obstacle
-from gemm.torch.quantizers import dequantized, quantized
+from gemm.torch.quantizers import dense_stack, dequantized, quantized
 from gemm.torch.tensors import check_memory, check_values, constant
 
 _SETTINGS = "bool batch_invariant, str? backend"
@@ -150,13 +150,12 @@ def _gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     data, scales, offsets = ctx.saved_tensors
     of_input = of_bias = None
     if ctx.needs_input_grad[0]:
-        parts = (
-            [(data, scales)]
-            if offsets is None
-            else [(x, scales if scales is None else scales[i]) for i, x in enumerate(data)]
-        )
-        dense = [_values(*part, ctx.packing).to(upstream.dtype) for part in parts]
-        b = dense[0] if offsets is None else torch.stack(dense)
+        if scales is None:  # experts never have such a format
+            b = dequantized(data, parse_packing(ctx.packing)).to(upstream.dtype)
+        elif offsets is None:
+            b = _values(data, scales).to(upstream.dtype)
+        else:
+            b = dense_stack(_values, math.prod(data.shape[1:]), upstream.dtype, data, scales)
         settings = {"batch_invariant": ctx.batch_invariant, "backend": ctx.backend}
         of_input = calls.multiply(Call(upstream, b, offsets=offsets, **settings))
     if ctx.needs_input_grad[3]:
@@ -164,11 +163,9 @@ def _gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     return of_input, None, None, of_bias, *[None] * 5
 
 
-def _values(data: Tensor, scales: Tensor | None, packing: str) -> Any:
-    if scales is None:
-        return dequantized(data, parse_packing(packing))
-    spread = scales.repeat_interleave(SQUARE_BLOCK[0], 0).repeat_interleave(SQUARE_BLOCK[1], 1)
-    return data.float() * spread[: data.shape[0], : data.shape[1]]
+def _values(data: Tensor, scales: Tensor) -> Tensor:
+    spread = scales.repeat_interleave(SQUARE_BLOCK[0], -2).repeat_interleave(SQUARE_BLOCK[1], -1)
+    return data.float() * spread[..., : data.shape[-2], : data.shape[-1]]
 
 
 def _sides(packing: str) -> tuple[int, int]:

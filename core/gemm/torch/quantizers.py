@@ -27,6 +27,7 @@ from gemm.torch.tensors import TORCH
 
 #: The arguments of `plain_job` after the array, or those of `packed_job`.
 _Target = tuple[Block, DType, bool] | tuple[Packing]
+_ELEMENTS_AT_ONCE = 1 << 26
 
 
 def quantized(x: Tensor, block: Block, target: DType, is_turned: bool) -> tuple[Tensor, Tensor]:
@@ -54,6 +55,12 @@ def dequantized(data: Tensor, packing: Packing) -> Tensor:
     """As one operator, since Inductor's own code for the steps can leave a partial block unwritten."""
     values: Tensor = torch.ops.gemm.dequantize.default(data, packing.text)
     return values
+
+
+def dense_stack(values_of: Callable[..., Tensor], size: int, dtype: torch.dtype, *stacks: Tensor) -> Tensor:
+    """The values of experts of `size` elements each, a few at a time: they come in fp32, by way of copies."""
+    parts = zip(*(stack.split(max(1, _ELEMENTS_AT_ONCE // max(1, size))) for stack in stacks), strict=True)
+    return torch.cat([values_of(*part).to(dtype) for part in parts])
 
 
 def _quantize(x: Tensor, block: Block, target: DType, is_turned: bool) -> tuple[Tensor, Tensor]:
