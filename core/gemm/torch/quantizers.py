@@ -59,7 +59,8 @@ def dequantized(data: Tensor, packing: Packing) -> Tensor:
 
 def dense_stack(values_of: Callable[..., Tensor], size: int, dtype: torch.dtype, *stacks: Tensor) -> Tensor:
     """The values of experts of `size` elements each, a few at a time: they come in fp32, by way of copies."""
-    parts = zip(*(stack.split(max(1, _ELEMENTS_AT_ONCE // max(1, size))) for stack in stacks), strict=True)
+    count = max(1, _ELEMENTS_AT_ONCE // max(1, size))
+    parts = zip(*(torch.split(stack, count) for stack in stacks), strict=True)
     return torch.cat([values_of(*part).to(dtype) for part in parts])
 
 
