@@ -22,7 +22,7 @@ def alignment_of(*byte_offsets: int) -> int:
     return math.gcd(MAX_ALIGNMENT, *byte_offsets)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Layout:
     """A shape, its strides in elements, and the alignment of the first element in bytes.
 
@@ -34,15 +34,13 @@ class Layout:
     strides: tuple[int, ...]
     alignment: int = MAX_ALIGNMENT
 
-    def __post_init__(self) -> None:
-        shape, strides = tuple(self.shape), tuple(self.strides)
-        if len(shape) != len(strides) or (least := min(shape, default=1)) < 0:
-            raise InvalidInput(f"shape {self.shape} and strides {self.strides} do not form a layout")
+    def __init__(self, shape: Sequence[int], strides: Sequence[int], alignment: int = MAX_ALIGNMENT) -> None:
+        if len(shape) != len(strides) or (least := min(shape) if len(shape) else 1) < 0:
+            raise InvalidInput(f"shape {shape} and strides {strides} do not form a layout")
         if least <= 1:
-            strides = tuple(s if least and size > 1 else 0 for size, s in zip(shape, strides, strict=True))
-        alignment = alignment_of(self.alignment) if least else MAX_ALIGNMENT
-        if (shape, strides, alignment) != (self.shape, self.strides, self.alignment):
-            vars(self).update(shape=shape, strides=strides, alignment=alignment)
+            strides = [s if least and size > 1 else 0 for size, s in zip(shape, strides, strict=True)]
+        alignment = alignment_of(alignment) if least else MAX_ALIGNMENT
+        vars(self).update(shape=tuple(shape), strides=tuple(strides), alignment=alignment)
 
     @classmethod
     def dense(cls, shape: Sequence[int], order: Order = "r", pitch_multiple: int = 1) -> Layout:
@@ -71,6 +69,16 @@ class Layout:
     @property
     def columns(self) -> int:
         return self.shape[-1]
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it has elements, and they lie in row-major order with no gaps."""
+        step = 1
+        for size, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
+            if size > 1 and stride != step:
+                return False
+            step *= size
+        return step > 0
 
     @property
     def span(self) -> tuple[int, int]:
@@ -108,7 +116,7 @@ class Layout:
     @property
     def order(self) -> Order | None:
         """Row-major ("r"), column-major ("c"), or None for any other strides."""
-        return next((order for order in _ORDERS if self.pitch(order) is not None), None)
+        return "r" if self.pitch("r") else "c" if self.pitch("c") else None
 
     def is_direct(self, order: Order, itemsize: int, alignment: int = MAX_ALIGNMENT) -> bool:
         """Whether the matrix is in `order`, with every row (or column) starting on `alignment` bytes.
@@ -116,7 +124,7 @@ class Layout:
         Copy engines and vector loads take such an operand as it is. Any other needs repacking.
         """
         pitch, batch_strides = self.pitch(order), self.strides[:-2]
-        if pitch is None or min(batch_strides, default=0) < 0:
+        if pitch is None or (batch_strides and min(batch_strides) < 0):
             return False
         return alignment_of(self.alignment, math.gcd(pitch, *batch_strides) * itemsize) >= alignment
 
@@ -136,9 +144,10 @@ class Layout:
         return replace(self, shape=(*batch, self.rows, self.columns))
 
     def transposed(self) -> Layout:
-        *batch, rows, columns = self.shape
-        *batch_strides, row_stride, column_stride = self.strides
-        return Layout((*batch, columns, rows), (*batch_strides, column_stride, row_stride), self.alignment)
+        shape, steps = self.shape, self.strides
+        return Layout(
+            (*shape[:-2], shape[-1], shape[-2]), (*steps[:-2], steps[-1], steps[-2]), self.alignment
+        )
 
     def with_axis(self, position: int) -> Layout:
         """The same memory with an axis of size 1 at `position`, as from `numpy.expand_dims`."""

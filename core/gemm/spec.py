@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 from gemm.dtypes import DType
 from gemm.epilogue import FORMULAS, GATES, Activation, Epilogue, epilogue_of
 from gemm.errors import InvalidInput
 from gemm.formats import Block, Format, Formats, Scaling, block_counts, listed
-from gemm.layout import Layout
+from gemm.layout import Layout, alignment_of
 from gemm.operands import (
     ADDENDS,
     ALL_ROLES,
@@ -103,20 +103,25 @@ class Spec:
         self._check_dtypes()
         self._check_options()
 
-    @property
+    def __hash__(self) -> int:
+        """A plan looks its spec up many times, and this much tells most specs apart."""
+        a, b = self.a.layout, self.b.layout
+        return hash((a.shape, a.strides, b.shape, b.strides, self.a.dtype, self.d.dtype, self.activation))
+
+    @cached_property
     def m(self) -> int:
         return self.d.layout.rows
 
-    @property
+    @cached_property
     def n(self) -> int:
         return self.d.layout.columns // self.halves_in("d")
 
-    @property
+    @cached_property
     def halves(self) -> int:
         """The sums that go into each element: two for a gate, and otherwise one."""
         return 2 if self.b_up or (self.activation in GATES and not self.z_in) else 1
 
-    @property
+    @cached_property
     def sum_columns(self) -> int:
         """Those of the product A @ B, in both halves."""
         return self.halves * self.n
@@ -130,11 +135,11 @@ class Spec:
         is_alone = name in FURTHER_ROLES or (name in UPS and getattr(self, UPS[name]))
         return 1 if is_alone or not ROLES[name].spans("n") else self.halves
 
-    @property
+    @cached_property
     def k(self) -> int:
         return self.a.layout.columns
 
-    @property
+    @cached_property
     def batch(self) -> tuple[int, ...]:
         return self.d.layout.batch
 
@@ -167,7 +172,7 @@ class Spec:
     def is_scaled(self) -> bool:
         return any(getattr(self, role.name) for role in SCALES)
 
-    @property
+    @cached_property
     def pairs_columns(self) -> bool:
         """Whether any operand has two halves."""
         return self.activation in GATES or self.b_up is not None
@@ -208,6 +213,24 @@ class Spec:
         named = self.formats.features | {name for name, present in used.items() if present}
         return frozenset(named | {name for name in (self.activation, self.precision) if name})
 
+    @cached_property
+    def family(self) -> Hashable:
+        """The same object for specs that differ only in M, as the calls of one layer do.
+
+        M is then above 1, and has the same common factor with 16. A is row-major, and D is too.
+        What `transposed` makes of a family is a family too, whose members differ in N.
+        """
+        is_free = self.m > 1 and not self.rows and self.a.layout.order == self.d.layout.order == "r"
+        if not is_free:
+            return _family(self)
+        fields = self._fields
+        for name, operand in self.operands.items():
+            if ALL_ROLES[name].spans("m"):
+                layout = operand.layout
+                others = (layout.batch, layout.columns, layout.strides, layout.alignment)
+                fields[name] = (operand.dtype, operand.packing, *others)
+        return _family((alignment_of(self.m), *fields.values()))
+
     def transposed(self) -> Spec:
         """Dᵀ = Bᵀ @ Aᵀ, over the same memory. A and B change places, with their scales.
 
@@ -222,13 +245,19 @@ class Spec:
         for role in SCALES:
             block = getattr(self, role.block)
             changes[ROLES[role.partner].block] = block and block[::-1]
-        return replace(self, **changes)
+        changes |= {"m": self.n, "n": self.m, "family": _family((self.family, "transposed"))}
+        return _unchecked(self._fields | changes)
 
     def with_layouts(self, layouts: dict[str, Layout]) -> Spec:
         changes: dict[str, Any] = {
             slot: replace(getattr(self, slot), layout=layout) for slot, layout in layouts.items()
         }
         return replace(self, **changes)
+
+    @property
+    def _fields(self) -> dict[str, Any]:
+        attributes = vars(self)
+        return {name: attributes[name] for name in self.__dataclass_fields__}
 
     def _check_gate(self) -> None:
         if (self.z_in or self.z_out) and self.activation not in GATES:
@@ -316,6 +345,32 @@ class Spec:
                 raise InvalidInput(f'precision="fast" is for FP8 inputs, not {dtype}')
         if any(getattr(self, role.block) and not getattr(self, role.name) for role in SCALES):
             raise InvalidInput("a block size needs a scale to go with it")
+
+
+def _unchecked(attributes: Mapping[str, Any]) -> Spec:
+    """One that is known to be valid."""
+    spec = object.__new__(Spec)
+    vars(spec).update(attributes)
+    return spec
+
+
+@lru_cache(maxsize=4096)
+def _family(description: Hashable) -> Hashable:
+    """Stands for the description, and is quicker to hash."""
+    return object()
+
+
+def with_rows(spec: Spec, m: int) -> Spec:
+    """The member of its family that has m rows. Only A and D may run along M. Nothing is worked out again."""
+    assert min(m, spec.m) > 1
+    assert alignment_of(m) == alignment_of(spec.m)
+    changes = {}
+    for name, operand in (("a", spec.a), ("d", spec.d)):
+        layout = operand.layout
+        shape = (*layout.batch, m, layout.columns)
+        changes[name] = Operand(operand.dtype, Layout(shape, layout.strides, layout.alignment))
+    known = {"m": m, "operands": {**spec.operands, **changes}, "family": spec.family}
+    return _unchecked(vars(spec) | changes | known)
 
 
 INT32_EPILOGUE = (

@@ -18,6 +18,7 @@ from gemm_kit.epilogue import (
     sum_type,
     terms,
 )
+from gemm_kit.families import by_family
 from gemm_kit.fingerprint import fingerprint_with_kit
 from gemm_kit.halves import GATE_FEATURES, arguments_type, half, half_addresses, output_addresses, outputs
 from gemm_kit.launch import Address, Argument, Descriptor, Launch, Scalar, Struct, pack
@@ -54,6 +55,7 @@ __all__ = [
     "arguments_type",
     "band_fields",
     "batch_axes",
+    "by_family",
     "cache",
     "ceil_div",
     "cheapest",

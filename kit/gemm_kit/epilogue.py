@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from gemm import DType, Operand, Spec
 from gemm.epilogue import Epilogue
 from gemm.spec import ROLES
 from gemm_kit.expressions import as_cpp
+from gemm_kit.families import by_family
 from gemm_kit.halves import TransposedGate, half, half_addresses, output_addresses, outputs, partner
 from gemm_kit.launch import Address, Scalar, Struct
 from gemm_kit.program import HEADERS
@@ -67,6 +68,11 @@ def epilogue_parameters(spec: Spec, in_pairs: bool = True, swapped: bool = False
 
     `swapped` says that `spec` is the transpose of the caller's, whose order of scaling is then kept.
     """
+    return dict(_parameters(spec, in_pairs, swapped))
+
+
+@by_family
+def _parameters(spec: Spec, in_pairs: bool, swapped: bool) -> Mapping[str, object]:
     real = DType.fp64 if sum_type(spec) is DType.fp64 else DType.fp32
     swaps_scales = swapped and all(terms(spec)[slot] for slot in _SCALES)
     return {
@@ -92,8 +98,8 @@ def epilogue_arguments(product: Product) -> Struct:
         alpha=Scalar("alpha", real) if product.applies_alpha else 1,
         beta=Scalar("beta", real) if spec.c else 0,
     )
-    whole = Struct.of(formula, _gate_arguments(product)) if spec.pairs_columns else formula
-    return replace(whole, name="EpilogueArguments")
+    fields = (formula, _gate_arguments(product)) if spec.pairs_columns else formula.fields
+    return Struct(fields, "EpilogueArguments")
 
 
 def _gate_arguments(product: Product) -> Struct:
@@ -150,6 +156,7 @@ def _absent() -> Struct:
     return _strided((0, 0), None)
 
 
+@functools.lru_cache(maxsize=256)
 def _strided(strides: tuple[int, ...], address: Address | None) -> Struct:
     *batch, row_stride, column_stride = strides
     return _STRIDED(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -75,6 +75,21 @@ class Struct:
     def size(self) -> int:
         end = self.spans[-1].stop if self.fields else 0
         return end + -end % self.alignment
+
+    @functools.cached_property
+    def flattened(self) -> tuple[tuple[Any, ...], Hashable]:
+        """Its leaves, and an outline of all that decides where they lie."""
+        leaves: list[Any] = []
+        outline: list[Any] = [self.least_alignment]
+        for field in self.fields:
+            if type(field) is Struct:
+                inner, inner_outline = field.flattened
+                leaves += inner
+                outline.append(inner_outline)
+            else:
+                leaves.append(field)
+                outline.append((Scalar, field.type) if type(field) is Scalar else type(field))
+        return tuple(leaves), tuple(outline)
 
     def leaves(self, base: int = 0) -> Iterator[tuple[slice, Leaf]]:
         """Every field that is not itself a struct, with its bytes."""

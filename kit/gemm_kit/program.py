@@ -23,6 +23,10 @@ class Program:
     #: Further folders whose files it can include.
     includes: tuple[Path, ...] = ()
 
+    def __hash__(self) -> int:
+        """Each plan looks its programs up several times, and their names tell most of them apart."""
+        return hash(self.entry)
+
     @property
     def prelude(self) -> str:
         """The macros, as source."""

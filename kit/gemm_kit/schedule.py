@@ -34,8 +34,8 @@ def check_count(what: str, count: int) -> int:
 
 def batch_axes(values: tuple[int, ...], missing: int) -> tuple[int, int]:
     """Up to two batch sizes or strides, as kernels take them: exactly two, innermost first."""
-    inner, outer, *_ = (*reversed(values), missing, missing)
-    return inner, outer
+    padded = (missing, missing, *values)
+    return padded[-1], padded[-2]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -45,6 +45,7 @@ def divisor(value: int) -> Struct:
     return _DIVISOR(value=value, multiplier=ceil_div(1 << shift, value), shift=shift)
 
 
+@functools.lru_cache(maxsize=1024)
 def schedule_argument(
     rows: int, columns: int, batch: tuple[int, ...], band_width: int, runs_down: bool
 ) -> Struct:
@@ -64,6 +65,7 @@ def schedule_argument(
     )
 
 
+@functools.lru_cache(maxsize=256)
 def k_ranges_argument(steps: int, parts: int, ranges_in_part: int = 1) -> Struct:
     """A `KRanges`, for so many steps in all."""
     each, longer = divmod(steps, parts * ranges_in_part)

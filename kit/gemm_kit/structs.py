@@ -111,15 +111,18 @@ class StructType:
 
 def _converter(kind: str) -> Converter:
     if kind in _INTEGERS:
-        return _integer(_INTEGERS[kind])
+        return _integer(kind)
     if kind in _REALS:
         return functools.partial(_real, _REALS[kind])
     return _pointer if kind == "*" else functools.partial(_struct, kind)
 
 
-def _integer(kind: type[np.integer[Any]]) -> Converter:
+@functools.cache
+def _integer(name: str) -> Converter:
+    kind = _INTEGERS[name]
     least, most = np.iinfo(kind).min, np.iinfo(kind).max
 
+    @functools.lru_cache(maxsize=4096, typed=True)
     def convert(value: Any) -> Argument:
         if not least <= operator.index(value) <= most:
             raise OverflowError

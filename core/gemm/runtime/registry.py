@@ -12,6 +12,7 @@ import pluggy
 from gemm.contract import CONTRACT_VERSION, FEATURES, Backend, Capabilities, Device, Evidence, Hooks
 from gemm.errors import InvalidInput, Unsupported
 
+_DEVICE = re.compile(r"([a-z][a-z0-9_]*)(?::([0-9]{1,4}))?")
 _fingerprints: dict[Backend, str] = {}
 
 
@@ -154,7 +155,7 @@ def fingerprint_of(backend: Backend) -> str:
 
 def device_name(device: object) -> str:
     """The canonical spelling: "cpu", "emulator", or a kind with its index, such as "cuda:0"."""
-    match = re.fullmatch(r"([a-z][a-z0-9_]*)(?::([0-9]{1,4}))?", str(device).strip().lower())
+    match = _DEVICE.fullmatch(str(device).strip().lower())
     if not match:
         raise InvalidInput(
             f"unknown device {device!r}; a device is cpu, emulator, or a kind and index such as cuda:0"

@@ -44,8 +44,9 @@ def revision(device: Device) -> Revision | None:
     """The file as it now is. None if there is none, or if the device is no real card."""
     if device.emulated or isinstance(device, DataSheet):
         return None
-    with contextlib.suppress(OSError):
-        if path := tuning_path():
+    path = tuning_path()
+    if path and os.access(path, os.F_OK):  # which is quicker than an exception
+        with contextlib.suppress(OSError):
             status = path.stat()
             return path, status.st_ino, status.st_mtime_ns, status.st_size
     return None

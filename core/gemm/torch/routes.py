@@ -25,6 +25,7 @@ from gemm.native import NativeEntry, NativeRun
 from gemm.operands import ROLES, SLOTS, Operand
 from gemm.runtime import dispatch
 from gemm.runtime.call import Options
+from gemm.runtime.families import layer_problem
 from gemm.runtime.libraries import Arrays
 from gemm.runtime.problem import Problem, folded_problem
 from gemm.runtime.quantizers import best_quantizer, plain_job
@@ -293,7 +294,7 @@ def _planned(
     options = _with_precision(options, a.dtype, allows_tf32, named)
 
     operands = {name: Operand(x.dtype, x.layout) for name, x in inputs.items()}
-    problem = folded_problem(operands, options)
+    problem = layer_problem(operands, options)
     if problem.is_empty or not problem.spec.k:
         raise _NotWorthIt("the product is empty")
     if out and out.dtype is not problem.spec.d.dtype:
@@ -303,8 +304,7 @@ def _planned(
             raise Unsupported("out overlaps an input")
         return Route(action=Action.RESIZE_OUT, shape=problem.result_shape), ""
     if out:
-        is_dense = out.layout.strides == Layout.dense(out.shape).strides
-        if out.layout.may_overlap_itself or not (is_dense or product.takes_strided_out):
+        if out.layout.may_overlap_itself or not (out.layout.is_dense or product.takes_strided_out):
             raise InvalidInput("out has strides that PyTorch refuses")
         problem = folded_problem(operands | {"d": Operand(out.dtype, out.layout)}, options)
 

@@ -244,6 +244,8 @@ class CudaDevice(NvidiaDevice):
         return Launcher(self, [(launch, self._function(launch.program)) for launch in launches])
 
     def _function(self, program: Program) -> Any:
+        if (function := self._functions.get(program)) is not None:
+            return function
         # Threads that want the same kernel wait for one compilation. Different kernels compile in parallel.
         with self._loading.setdefault(program, threading.Lock()):
             return self._load(program)

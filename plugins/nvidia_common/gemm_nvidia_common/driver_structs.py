@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from typing import Any
 
 from gemm_kit import Launch
@@ -31,21 +32,31 @@ def launch_config(launch: Launch) -> Any:
 
 
 def encode(description: TensorMap, address: int) -> bytes:
+    element, *boxing = _boxing(
+        description.element, description.box, description.swizzle_bytes, description.promotion_bytes
+    )
+    extents, strides = map(_wide, (description.extents, description.byte_strides))
+    encoded = call("cuTensorMapEncodeTiled", element, len(extents), address, extents, strides, *boxing)
+    return ctypes.string_at(encoded.getPtr(), TensorMap.size)
+
+
+@functools.lru_cache(maxsize=64)
+def _wide(numbers: tuple[int, ...]) -> list[Any]:
+    return list(map(driver().cuuint64_t, numbers))
+
+
+@functools.lru_cache(maxsize=1024)
+def _boxing(element: str, box: tuple[int, ...], swizzle_bytes: int, promotion_bytes: int) -> tuple[Any, ...]:
+    """The arguments that do not depend on the tensor's size."""
     bindings = driver()
-    swizzle = f"{description.swizzle_bytes}B" if description.swizzle_bytes else "NONE"
-    promotion = f"L2_{description.promotion_bytes}B" if description.promotion_bytes else "NONE"
-    encoded = call(
-        "cuTensorMapEncodeTiled",
-        getattr(bindings.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{description.element.upper()}"),
-        len(description.extents),
-        address,
-        [bindings.cuuint64_t(extent) for extent in description.extents],
-        [bindings.cuuint64_t(stride) for stride in description.byte_strides],
-        [bindings.cuuint32_t(side) for side in description.box],
-        [bindings.cuuint32_t(1) for _ in description.box],
+    swizzle = f"{swizzle_bytes}B" if swizzle_bytes else "NONE"
+    promotion = f"L2_{promotion_bytes}B" if promotion_bytes else "NONE"
+    return (
+        getattr(bindings.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element.upper()}"),
+        [bindings.cuuint32_t(side) for side in box],
+        [bindings.cuuint32_t(1) for _ in box],
         bindings.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(bindings.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
         getattr(bindings.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_{promotion}"),
         bindings.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return ctypes.string_at(encoded.getPtr(), TensorMap.size)

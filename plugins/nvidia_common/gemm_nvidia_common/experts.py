@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from gemm import Spec, Unsupported
@@ -77,16 +78,23 @@ def most_jobs(spec: Spec, grid: tuple[int, int], swap: bool = False) -> int:
 
 
 def experts_argument(spec: Spec, grid: tuple[int, int], band: int, swap: bool = False) -> Struct:
-    """An `Experts`, for the product that the kernel sees."""
+    """An `Experts`, for the product that the kernel sees. A product with no groups never reads it."""
+    if not spec.offsets:
+        return _no_experts()
     tokens, _, across = _sizes(spec, grid, swap)
     return _EXPERTS(
-        offsets=Address("offsets") if spec.offsets else None,
-        offset_stride=spec.offsets.layout.strides[0] if spec.offsets else 0,
-        count=spec.batch[0] if spec.offsets else 0,
+        offsets=Address("offsets"),
+        offset_stride=spec.offsets.layout.strides[0],
+        count=spec.batch[0],
         tokens=spec.k if spec.groups_along_k else tokens,
         across=divisor(across),
         band=divisor(band),
     )
+
+
+@functools.cache
+def _no_experts() -> Struct:
+    return _EXPERTS(offsets=None, offset_stride=0, count=0, tokens=0, across=divisor(1), band=divisor(1))
 
 
 def expert_parameters(spec: Spec, table_offset: int, swap: bool = False) -> dict[str, object]:

@@ -56,7 +56,9 @@ class Lowered:
             parts = self.product.spec.batch[0] if spec.k else 0
             whole = Product.of(_ungrouped(spec) if spec.offsets else spec)
             sequence.append(finish_launch(whole, target, self.partials or Address("scratch"), parts))
-        return [replace(launch, starts_early=start_early) for launch in sequence]
+        return [
+            x if x.starts_early == start_early else replace(x, starts_early=start_early) for x in sequence
+        ]
 
     def variants(self, taken: Mapping[str, object]) -> frozenset[str]:
         """The main kernel's variants that are taken, and the copies'. K = 0 has only the sum of parts."""

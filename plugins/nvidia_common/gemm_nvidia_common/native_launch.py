@@ -6,7 +6,7 @@ import array
 import ctypes
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from ctypes import c_char_p, c_int64, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,15 +16,13 @@ import numpy as np
 from gemm import Unsupported
 from gemm.contract import Operands
 from gemm.native import NativeEntry, load_library
-from gemm_kit import Address, Argument, Launch, Scalar, Struct
+from gemm_kit import Address, Launch, Scalar, Struct
 from gemm_nvidia_common.driver import address_of
 from gemm_nvidia_common.driver_structs import encode, launch_config
 from gemm_nvidia_common.tensor_maps import TensorMap, corrected
 
 _MOST_BYTES, _MOST_ARGUMENTS = 4096, 64
 _ADDRESS, _FP32, _FP64, _TENSOR_MAP = range(4)
-#: The kinds of field whose class does not give their size.
-_UNSIZED = frozenset({Struct, Scalar})
 _DRIVER = (
     "cuLaunchKernelEx",
     "cuTensorMapReplaceAddress",
@@ -88,11 +86,10 @@ def native_entry(launches: Sequence[tuple[Launch, Any]], primary_context: int, d
 
 def _launch(launch: Launch, function: Any, owned: list[Any]) -> _Launch:
     """Each new M comes here, so all that does not depend on the values is looked up."""
-    leaves: list[Any] = []
-    outline: list[object] = []
-    _flatten(launch.arguments, leaves, outline)
-    if not (form := _forms.get(key := tuple(outline))):
-        form = _forms[key] = _Form.of(launch)
+    given, outline = Struct(launch.arguments).flattened
+    if not (form := _forms.get(outline)):
+        form = _forms[outline] = _Form.of(launch)
+    leaves = list(given)
     fields = []
     for position, start in form.rewritten:
         leaf, leaves[position] = leaves[position], 0
@@ -112,22 +109,6 @@ def _launch(launch: Launch, function: Any, owned: list[Any]) -> _Launch:
     return _Launch(
         int(function), config.getPtr(), (constants, len(constants)), form.starts, (rewritten, len(fields))
     )
-
-
-def _flatten(fields: Sequence[Argument], leaves: list[Any], outline: list[object]) -> None:
-    """Add the leaves, and to the outline all that decides where they lie."""
-    outline.append(kinds := tuple(map(type, fields)))
-    if _UNSIZED.isdisjoint(kinds):
-        leaves += fields
-        return
-    for field in fields:
-        if type(field) is Struct:
-            outline.append(field.least_alignment)
-            _flatten(field.fields, leaves, outline)
-        else:
-            leaves.append(field)
-            if type(field) is Scalar:
-                outline.append(field.type)
 
 
 class _Form(NamedTuple):
@@ -160,7 +141,7 @@ class _Form(NamedTuple):
 
 
 #: By outline. A kernel has only a few.
-_forms: dict[tuple[object, ...], _Form] = {}
+_forms: dict[Hashable, _Form] = {}
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 
 from gemm import Layout, Operand
@@ -50,6 +51,7 @@ class Panel:
         """Whether the up half starts right after the needed lines of the gate's, as an MMA takes them."""
         return self.halves == 1 or 2 * self.half.lines == self.needed
 
+    @functools.lru_cache(maxsize=1024)  # noqa: B019 - a panel is a value. A weight's is the same for most M
     def argument(self, by_k: Operand, address: Address, readers: int = 1) -> Struct:
         """An `Input`, for A or for B transposed. A box is one block's share, as `PanelShare` walks it."""
         lines = by_k.layout.rows

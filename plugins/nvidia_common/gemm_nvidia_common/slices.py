@@ -58,7 +58,7 @@ def _maps(d: Operand, address: Address, tile_n: int, store: Store) -> Struct:
     columns = SWIZZLE_BYTES // d.dtype.itemsize
     widths = (columns if tile_n >= columns else 0, tile_n % columns) if store == "tma" else (0, 0)
     if output_order(d) == "c":
-        whole, narrow = (output_map(d.transposed(), address, (SLICE_ROWS, width)) for width in widths)
+        d, boxes = d.transposed(), [(SLICE_ROWS, width) for width in widths]
     else:
-        whole, narrow = (output_map(d, address, (width, SLICE_ROWS)) for width in widths)
-    return _MAPS(whole=whole, narrow=narrow)
+        boxes = [(width, SLICE_ROWS) for width in widths]
+    return _MAPS(whole=output_map(d, address, boxes[0]), narrow=output_map(d, address, boxes[1]))

@@ -83,12 +83,14 @@ def corrected(encoded: bytes, description: TensorMap, target: str) -> bytes:
     The driver can wrongly set a bit for a small tensor that has gaps or overlaps, and Blackwell then faults
     at random. docs/sm100.md has the sources.
     """
+    if not target.startswith(_BLACKWELL):
+        return encoded
     length, *outer = description.extents
     span_bytes = length * _ELEMENT_BITS[description.element] // 8
     span_bytes += sum(
         (extent - 1) * stride for extent, stride in zip(outer, description.byte_strides, strict=True)
     )
-    if not target.startswith(_BLACKWELL) or span_bytes >= _LARGE_TENSOR_BYTES:
+    if span_bytes >= _LARGE_TENSOR_BYTES:
         return encoded
     return (int.from_bytes(encoded, "little") & ~(1 << _FAULTY_BIT)).to_bytes(len(encoded), "little")
 
@@ -99,16 +101,11 @@ def _map(
     """A broadcast batch axis has extent 1, and the kernel stays at its start. An empty box gives zeros."""
     if 0 in box:
         return _NO_MAP
-    layout, itemsize = operand.layout.unbroadcast(), operand.dtype.itemsize
+    layout, bits = operand.layout.unbroadcast(), operand.dtype.bits
     pitch = layout.pitch("r") or 0
-    strides = (pitch, *(stride or pitch for stride in batch_axes(layout.strides[:-2], 0)))
-    line_bytes = box[0] * itemsize
-    return TensorMap(
-        address,
-        element,
-        extents=(layout.columns, layout.rows, *batch_axes(layout.batch, 1)),
-        byte_strides=tuple(stride * operand.dtype.bits // 8 for stride in strides),
-        box=(*box, 1, 1),
-        swizzle_bytes=line_bytes if line_bytes in (32, 64, 128) else 0,  # as `swizzled` has it
-        promotion_bytes=promotion_bytes,
-    )
+    inner, outer = batch_axes(layout.strides[:-2], 0)
+    extents = (*layout.shape[:-3:-1], *batch_axes(layout.shape[:-2], 1))
+    byte_strides = (pitch * bits // 8, (inner or pitch) * bits // 8, (outer or pitch) * bits // 8)
+    line_bytes = box[0] * operand.dtype.itemsize
+    swizzle_bytes = line_bytes if line_bytes in (32, 64, 128) else 0  # as `swizzled` has it
+    return TensorMap(address, element, extents, byte_strides, (*box, 1, 1), swizzle_bytes, promotion_bytes)

@@ -90,9 +90,9 @@ class Sm90(NvidiaBackend):
             shares_last_wave=jobs.cut_tiles > 0,
         )
         return Design(
-            name_of(lowered.product.spec, geometry),
-            launches(spec, lowered, geometry, jobs),
-            variants_of(spec, lowered, geometry),
+            name := name_of(lowered.product.spec, geometry),
+            launches(spec, lowered, geometry, jobs, name),
+            variants_of(spec, lowered, geometry.kernel),
             lowered.scratch_bytes + jobs.scratch_bytes,
             tiling,
         )

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from gemm import Spec, Unsupported
-from gemm_kit import LISTED, LazyList
+from gemm_kit import LISTED, LazyList, by_family
 from gemm_nvidia_common import NvidiaDevice, likely_depth, likely_loads, lower
 from gemm_nvidia_sm90.catalogue import TO_FILL, Tiling, catalogue_for, neighbours
 from gemm_nvidia_sm90.config import Config
@@ -20,6 +20,7 @@ from gemm_nvidia_sm90.cost import estimate
 from gemm_nvidia_sm90.defaults import Fields, config_for, kernel_for, with_required
 from gemm_nvidia_sm90.gated_catalogue import GATE, GRADIENT
 from gemm_nvidia_sm90.geometry import Geometry, Traits, traits_of
+from gemm_nvidia_sm90.winners import Winners, modelled_rows
 from gemm_nvidia_sm90.work import Array, Kernels, Sizes, Work
 
 #: So many of the catalogue's best are listed ahead of their neighbours.
@@ -57,21 +58,25 @@ def ranked(
 
 
 def estimates(
-    spec: Spec, device: NvidiaDevice, tilings: tuple[Tiling, ...], fixed: Fields
+    spec: Spec, device: NvidiaDevice, tilings: tuple[Tiling, ...], fixed: Fields, rows: Any = None
 ) -> tuple[list[Tiling], Work, Array]:
-    """The tilings that are legal for this kind of product, and the work and time of each."""
+    """The tilings that are legal for this kind of product, and the work and time of each.
+
+    A column of `rows` takes the place of M, and each of them then has a row of the results.
+    """
     repack = fixed.get("repack", False)
     sides, given = sides_of(spec, repack), tuple(fixed.items())
     legal, kernels = _table(sides, device, tilings, given)  # type: ignore[arg-type]  # protocols declare no hash
     sizes = Sizes.of(spec, repack)._replace(k=likely_depth(spec))
-    loads = likely_loads(spec)
+    rows = modelled_rows(spec.m) if rows is None else rows
+    loads = likely_loads(spec) if spec.has_row_groups else [(rows, sizes.batches)]
     works = [Work.of(sizes._replace(m=m, batches=batches), kernels) for m, batches in loads]
     dram_peak = (device.roofline.bytes_per_second if device.roofline else _DRAM_BYTES_PER_SECOND) / 1e6
     times = [estimate(kernels, work, device.card.sm_count, dram_peak) for work in works]
     return legal, works[0], sum(times[1:], times[0]) / len(times)
 
 
-@functools.lru_cache(maxsize=8)
+@by_family
 def sides_of(spec: Spec, repack: bool) -> tuple[Traits, ...]:
     """The traits of the product, and of its transpose if it has one."""
     swaps = (False,) if spec.pairs_columns or spec.rows else (False, True)
@@ -86,7 +91,7 @@ def _catalogue(traits: Traits) -> tuple[Tiling, ...]:
 
 def _legal(spec: Spec, device: NvidiaDevice, fixed: Fields) -> Iterator[Config]:
     found, refusal = False, ""
-    for tiling in _leaders_first(spec, device, fixed):
+    for tiling in _winner_first(spec, device, fixed):
         try:
             yield config_for(spec, device.card, {**tiling._asdict(), **fixed})
         except Unsupported as error:
@@ -97,6 +102,36 @@ def _legal(spec: Spec, device: NvidiaDevice, fixed: Fields) -> Iterator[Config]:
         raise Unsupported(refusal)
     if not found:
         yield config_for(spec, device.card, fixed)  # which names the rule that `fixed` breaks
+
+
+def _winner_first(spec: Spec, device: NvidiaDevice, fixed: Fields) -> Iterator[Tiling]:
+    """As `_leaders_first`, but a layer that has been seen before finds its first in a table."""
+    winner = None
+    if layer := _layer(spec, device, tuple(fixed.items())):
+        winners, catalogue = layer
+        winner = winners.at(spec.m, functools.partial(estimates, spec, device, catalogue, fixed))
+    if winner:
+        yield winner
+    yield from itertools.islice(_leaders_first(spec, device, fixed), bool(winner), None)
+
+
+@by_family
+def _layer(
+    spec: Spec, device: NvidiaDevice, fixed: tuple[tuple[str, Any], ...]
+) -> tuple[Winners, tuple[Tiling, ...]] | tuple[()]:
+    """Its winners and its catalogue, if M reaches the cost model only as a number."""
+    repack = dict(fixed).get("repack", False)
+    if spec.offsets or lower(spec, False, 1, repack).scratch_bytes:
+        return ()
+    sides = sides_of(spec, repack)
+    layer = sides, Sizes.of(spec, repack)._replace(m=0), device, fixed
+    return _winners(layer), _catalogue(sides[0])  # type: ignore[arg-type]  # protocols declare no hash
+
+
+@functools.lru_cache(maxsize=256)
+def _winners(layer: object) -> Winners:
+    """The families of a layer share them."""
+    return Winners()
 
 
 def _leaders_first(spec: Spec, device: NvidiaDevice, fixed: Fields) -> Iterator[Tiling]:

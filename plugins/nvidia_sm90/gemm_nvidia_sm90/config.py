@@ -6,6 +6,11 @@ from dataclasses import dataclass
 
 from gemm_nvidia_common import Store as Store
 
+#: The fields that only a launch's arguments hold, each with its plainest value.
+ARGUMENT_FIELDS = {"parts": 1, "band": 1, "down": False, "prefetch": 0, "start_early": False}
+#: Those of which a kernel and its variants tell only whether they are 0.
+SWITCH_FIELDS = ("stream_k", "lead")
+
 
 @dataclass(frozen=True)
 class Config:

@@ -122,7 +122,7 @@ def _mainloop(t: Kernels, work: Work, sm_count: int, dram_peak: Any, rates: Rate
     dram = (work.read_bytes + rates.written * work.written_bytes) / work.slabs / (rates.dram * dram_peak)
     dram = dram * (1 + rates.idle * idle) + rates.contention * l2
 
-    resources = np.array([tensor, shared, tma, ring, l2, dram])
+    resources = np.array(np.broadcast_arrays(tensor, shared, tma, ring, l2, dram))
     times: Array = work.slabs * (resources**rates.sharpness).sum(0) ** (1 / rates.sharpness)
     return times
 

@@ -87,7 +87,8 @@ def config_for(spec: Spec, card: Card, fields: Fields) -> Config:
     """Fill in the fields that are not given, and check the whole."""
     swap, parts = fields.get("swap", False), fields.get("parts", 1)
     seen = lower(spec, swap, parts, fields.get("repack", False)).product.spec
-    kernel = kernel_for(traits_of(seen, swap), card, tuple(fields.items()))
+    any_pieces = {"stream_k": 2} if fields.get("stream_k", 0) > 0 else {}  # they all make one kernel
+    kernel = kernel_for(traits_of(seen, swap), card, tuple({**fields, **any_pieces}.items()))
     if spec.k and kernel.config.split * parts > ceil_div(spec.k, kernel.step_k):
         if "slabs" not in fields:
             return config_for(spec, card, {**fields, "slabs": 1})
@@ -101,7 +102,7 @@ def config_for(spec: Spec, card: Card, fields: Fields) -> Config:
         "prefetch": _prefetch(kernel, seen) if start_early else 0,
         "lead": _lead(kernel, seen),
     }
-    return replace(kernel.config, **{**by_size, **fields})
+    return Config(**{**vars(kernel.config), **by_size, **fields})
 
 
 @functools.lru_cache(maxsize=4096)

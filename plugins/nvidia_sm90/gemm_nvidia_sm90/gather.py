@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 
 from gemm import DType, Spec, Unsupported
@@ -20,7 +21,7 @@ def gather_argument(product: Product) -> Struct:
     """A `Gather`, which is all zeros unless the product has `rows`."""
     a, rows = product.spec.a, product.spec.rows
     if not rows:
-        return _GATHER(a=None, indices=None, index_stride=0, pitch_bytes=0, row_bytes=0, last_source=0)
+        return _absent()
     return _GATHER(
         a=product.addresses["a"],
         indices=product.addresses["rows"],
@@ -29,3 +30,8 @@ def gather_argument(product: Product) -> Struct:
         row_bytes=check_count("K, in bytes", a.layout.columns * a.dtype.itemsize),
         last_source=check_count("the number of a's rows", a.layout.rows) - 1,
     )
+
+
+@functools.cache
+def _absent() -> Struct:
+    return _GATHER(a=None, indices=None, index_stride=0, pitch_bytes=0, row_bytes=0, last_source=0)

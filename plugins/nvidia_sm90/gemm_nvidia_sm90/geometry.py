@@ -8,11 +8,12 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from gemm import DType, Spec
 from gemm.contract import Order
 from gemm.epilogue import sigmoid
-from gemm_kit import ceil_div, half, outputs, round_up, rule_checker, terms
+from gemm_kit import by_family, ceil_div, half, outputs, round_up, rule_checker, terms
 from gemm_nvidia_common import (
     SLICE_BYTES,
     Card,
@@ -25,7 +26,7 @@ from gemm_nvidia_common import (
     table_entries,
 )
 from gemm_nvidia_common import SWIZZLE_BYTES as SWIZZLE_BYTES
-from gemm_nvidia_sm90.config import Config, Store
+from gemm_nvidia_sm90.config import ARGUMENT_FIELDS, SWITCH_FIELDS, Config, Store
 
 _require = rule_checker("sm90")
 
@@ -91,7 +92,7 @@ class Traits:
         return SWIZZLE_BYTES // self.a_type.itemsize
 
 
-@functools.lru_cache(maxsize=8)
+@by_family
 def traits_of(spec: Spec, swapped: bool) -> Traits:
     """For a spec whose A and B are ready for TMA. `swapped` says that it is the transpose of the caller's."""
     blocks = (spec.block_a, spec.block_b and spec.block_b[::-1])
@@ -160,6 +161,14 @@ class Geometry:
     config: Config
     card: Card
 
+    @functools.cached_property
+    def kernel(self) -> Geometry:
+        """Without what only a launch's arguments hold. Each kernel has one, which keeps its sizes."""
+        fields = vars(self.config) | ARGUMENT_FIELDS
+        for name in SWITCH_FIELDS:
+            fields[name] = min(fields[name], 1)
+        return _shared(type(self), self.traits, self.card, *fields.values())  # type: ignore[arg-type]  # a class is hashable
+
     @property
     def teams(self) -> int:
         """Sets of consumers that each have the whole tile, and that divide the slabs of a stage."""
@@ -181,7 +190,7 @@ class Geometry:
     def step_k(self) -> int:
         return self.config.slabs * self.traits.slab_k
 
-    @property
+    @functools.cached_property
     def a(self) -> Panel:
         config, traits = self.config, self.traits
         size, on_grid = traits.a_type.itemsize, self._on_grid[0]
@@ -189,7 +198,7 @@ class Geometry:
             config.tile_m, traits.a_k_major, config.cluster_n, size, on_grid, 1, traits.groups_along_k
         )
 
-    @property
+    @functools.cached_property
     def b(self) -> Panel:
         config, traits = self.config, self.traits
         size, on_grid = traits.b_type.itemsize, self._on_grid[1]
@@ -235,7 +244,7 @@ class Geometry:
     def slice_columns(self) -> int:
         return SWIZZLE_BYTES // self.traits.output.itemsize
 
-    @property
+    @functools.cached_property
     def slices(self) -> int:
         """Of each consumer."""
         return self.strips * ceil_div(self.tile_columns, self.slice_columns) * self.traits.outputs
@@ -320,7 +329,7 @@ class Geometry:
         """The producer's and a consumer's registers after setmaxnreg, or zeros where there is none."""
         return (_PRODUCER_REGISTERS[self.consumers], self._most_registers) if self._can_trade else (0, 0)
 
-    @property
+    @functools.cached_property
     def threads(self) -> int:
         loaders = WARPGROUP_THREADS if self._can_trade else self._loading_warps * WARP_THREADS
         return self.consumers * WARPGROUP_THREADS + loaders
@@ -368,7 +377,7 @@ class Geometry:
     def barriers_offset(self) -> int:
         return max(self.scales_offset + self.config.stages * self._stage_scale_bytes, self._inbox_bytes)
 
-    @property
+    @functools.cached_property
     def table_offset(self) -> int:
         return self.barriers_offset + _BARRIER_BYTES
 
@@ -380,7 +389,7 @@ class Geometry:
     def shared_bytes(self) -> int:
         return self.table_offset + self._table_bytes
 
-    @property
+    @functools.cached_property
     def requested_shared_bytes(self) -> int:
         """Enough to keep further blocks off an SM, or an early start would crowd the first to fall idle."""
         return max(self.shared_bytes, self.card.excluding_shared_bytes(self.config.blocks_per_sm))
@@ -430,6 +439,11 @@ class Geometry:
         _require(config.stream_k == 0 or config.persistent, "stream_k needs persistent=true")
         _require(0 <= config.lead < config.stages, "lead is at least 0, and less than stages")
         _require(config.band >= 1 and config.prefetch >= 0, "band is at least 1, and prefetch at least 0")
+
+
+@functools.lru_cache(maxsize=4096)
+def _shared(kind: type[Geometry], traits: Traits, card: Card, *fields: Any) -> Geometry:
+    return kind(traits, Config(*fields), card)
 
 
 def check_shape(config: Config, traits: Traits) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -45,21 +44,14 @@ from gemm_nvidia_sm90.wgmma import wgmma_parameters
 
 KERNELS = Path(__file__).parent / "kernels"
 TARGET = "sm_90a"
+_ARGUMENTS = KERNELS / "arguments.cuh"
 
 #: More than run at once on any card.
 _MOST_READERS = 1 << 10
-_ARGUMENT_FIELDS: dict[str, Any] = {
-    "parts": 1,
-    "band": 1,
-    "down": False,
-    "lead": 0,
-    "prefetch": 0,
-    "start_early": False,
-}
 
 
-def launches(spec: Spec, lowered: Lowered, geometry: Geometry, jobs: Jobs) -> list[Launch]:
-    main = functools.partial(_main_launch, lowered, geometry, jobs)
+def launches(spec: Spec, lowered: Lowered, geometry: Geometry, jobs: Jobs, name: str) -> list[Launch]:
+    main = functools.partial(_main_launch, lowered, geometry, jobs, name)
     return lowered.launches(spec, TARGET, main, geometry.config.start_early)
 
 
@@ -80,17 +72,17 @@ def name_of(spec: Spec, geometry: Geometry) -> str:
     )
 
 
-def _main_launch(lowered: Lowered, geometry: Geometry, jobs: Jobs) -> Launch:
-    product, spec, config = lowered.product, lowered.product.spec, geometry.config
+def _main_launch(lowered: Lowered, geometry: Geometry, jobs: Jobs, name: str) -> Launch:
+    product, spec, config, kernel = lowered.product, lowered.product.spec, geometry.config, geometry.kernel
     steps = ceil_div(spec.k, geometry.step_k)
     range_steps = ceil_div(likely_depth(spec), geometry.step_k) // (config.parts * config.split)
     # Held slices are spread evenly over the next tile. Those written at once take the first turn together.
-    writes = config.held + (config.held < geometry.slices)
+    writes = config.held + (config.held < kernel.slices)
     sliced = output_maps(product, config.tile_n, config.store)
     sliced += saved_maps(product, config.tile_n) if geometry.loads_saved else []
-    meanings = {"GEMM_SLICED": len(sliced), "GEMM_B_HALVES": geometry.b.halves}
+    meanings = {"GEMM_SLICED": len(sliced), "GEMM_B_HALVES": kernel.b.halves}
     kind = "PackedInput" if spec.a.packing else "Input"
-    arguments = arguments_type(KERNELS / "arguments.cuh", spec, InputA=kind, **meanings)(
+    arguments = arguments_type(_ARGUMENTS, spec, InputA=kind, **meanings)(
         **_inputs(product, geometry, jobs),
         sliced=sliced,
         epilogue=epilogue_arguments(product),
@@ -107,21 +99,16 @@ def _main_launch(lowered: Lowered, geometry: Geometry, jobs: Jobs) -> Launch:
         experts=experts_argument(spec, geometry.grid(spec), config.band, config.swap),
         gather=gather_argument(product),
     )
-    parameters = tuple(_product_parameters(spec, geometry).items())
+    parameters = tuple(_product_parameters(spec, kernel).items())
     return Launch(
-        _program(name_of(spec, geometry), _kernel_of(geometry), parameters),
+        _program(name, kernel, parameters),
         grid=(check_count("the number of blocks", jobs.clusters * geometry.cluster_blocks), 1, 1),
-        block=(geometry.threads, 1, 1),
+        block=(kernel.threads, 1, 1),
         arguments=(arguments,),
         cluster=(geometry.cluster_blocks, 1, 1),
-        shared_bytes=geometry.requested_shared_bytes,
+        shared_bytes=kernel.requested_shared_bytes,
+        starts_early=config.start_early,
     )
-
-
-def _kernel_of(geometry: Geometry) -> Geometry:
-    """Without the fields that only a launch's arguments hold."""
-    stream_k = min(geometry.config.stream_k, 1)
-    return replace(geometry, config=replace(geometry.config, **_ARGUMENT_FIELDS, stream_k=stream_k))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -211,6 +198,6 @@ def _inputs(product: Product, geometry: Geometry, jobs: Jobs) -> dict[str, Any]:
     return {
         "a": packed_input(product)
         if spec.a.packing
-        else geometry.a.argument(spec.a, product.addresses["a"], min(columns, of_a)),
-        "b": [geometry.b.half.argument(b, address, min(rows, of_b)) for address in halves],
+        else geometry.kernel.a.argument(spec.a, product.addresses["a"], min(columns, of_a)),
+        "b": [geometry.kernel.b.half.argument(b, address, min(rows, of_b)) for address in halves],
     }

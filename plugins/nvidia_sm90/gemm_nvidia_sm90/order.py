@@ -8,6 +8,7 @@ and share hardly anything beyond what they multicast.
 
 from __future__ import annotations
 
+import functools
 import math
 
 from gemm import Spec
@@ -54,6 +55,7 @@ def _is_placed_in_order(geometry: Geometry, spec: Spec) -> bool:
     return is_one_wave and geometry.cluster_blocks == 1 and not spec.offsets
 
 
+@functools.lru_cache(maxsize=4096)
 def _compact(rows: int, columns: int, tile_m: int, tile_n: int) -> tuple[bool, int]:
     """The order in which the GPC that needs the most lines needs the fewest."""
     sides = {False: (rows, columns, tile_m, tile_n), True: (columns, rows, tile_n, tile_m)}

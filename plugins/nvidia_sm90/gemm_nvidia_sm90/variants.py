@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from gemm import DType, Spec
@@ -141,14 +142,19 @@ VARIANTS = (
 )
 
 
-def variants_of(spec: Spec, lowered: Lowered, geometry: Geometry) -> frozenset[str]:
+def variants_of(spec: Spec, lowered: Lowered, kernel: Geometry) -> frozenset[str]:
+    return lowered.variants(_taken(kernel, spec.precision == "fast"))
+
+
+@functools.lru_cache(maxsize=4096)
+def _taken(geometry: Geometry, is_fast: bool) -> dict[str, object]:
     config, traits = geometry.config, geometry.traits
     staged, is_wide = config.store != "direct", traits.output.itemsize == 4
     transposed = staged and traits.d_order == "c"
     multicast = config.cluster_m * config.cluster_n > 1
     kind = "fp8" if traits.a_type.is_fp8 else "tf32" if traits.a_type is DType.fp32 else traits.a_type
     taken = {
-        "mma-fp8-fast" if spec.precision == "fast" else f"mma-{kind}": True,
+        "mma-fp8-fast" if is_fast else f"mma-{kind}": True,
         "promoted" if traits.promoted else "pipelined": True,
         "a-k-major" if traits.a_k_major else "a-mn-major": True,
         "b-k-major" if traits.b_k_major else "b-mn-major": True,
@@ -166,11 +172,11 @@ def variants_of(spec: Spec, lowered: Lowered, geometry: Geometry) -> frozenset[s
         "block-scales": any(traits.blocks),
         "block-scales-ahead": geometry.reads_scales_ahead,
         "block-scales-by-column": geometry.scale_runs[1] == 1,
-        "grouped": spec.has_row_groups,
-        "grouped-along-n": spec.has_row_groups and config.swap,
-        "grouped-along-k": spec.groups_along_k,
-        "gathered": bool(spec.rows),
-        "grouped-block-scales": bool(spec.offsets) and any(traits.blocks),
+        "grouped": traits.has_row_groups,
+        "grouped-along-n": traits.has_row_groups and config.swap,
+        "grouped-along-k": traits.groups_along_k,
+        "gathered": traits.gathers,
+        "grouped-block-scales": bool(traits.most_experts) and any(traits.blocks),
         "stream-k": config.stream_k > 0,
         f"store-{config.store}": True,
         "store-vector-transposed" if config.store == "vector" else "store-transposed": transposed,
@@ -182,6 +188,6 @@ def variants_of(spec: Spec, lowered: Lowered, geometry: Geometry) -> frozenset[s
         "one-buffer": config.persistent and config.buffers == 1,
     }
     if weights := traits.weights:
-        taken |= {"two-teams": geometry.teams > 1, "packed-grouped": bool(spec.offsets)}
+        taken |= {"two-teams": geometry.teams > 1, "packed-grouped": bool(traits.most_experts)}
         taken |= dict.fromkeys(weights.variants, True)
-    return lowered.variants(taken)
+    return {name: True for name, is_taken in taken.items() if is_taken}
