@@ -9,7 +9,8 @@ import pytest
 pytest.importorskip("torch.distributed.tensor")
 
 
-@pytest.mark.parametrize("part", ["models", pytest.param("placements", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["models", "placements"])
 def test_two_processes_match_stock_under_ddp_fsdp2_and_tensor_parallelism(tmp_path, part):
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 

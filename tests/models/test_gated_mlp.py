@@ -69,6 +69,7 @@ def test_a_gated_matmul_has_first_and_second_gradients(activation):
     assert torch.autograd.gradgradcheck(gated, (x, weight, bias, c), fast_mode=True)
 
 
+@pytest.mark.slow
 def test_a_gated_matmul_compiles_for_any_size_and_is_counted_in_full():
     def gated(x, weight):
         return gemm.matmul(x, weight.T, activation="swiglu") + 1
@@ -358,6 +359,7 @@ def test_torchscript_is_refused_a_forward_that_it_would_not_see(monkeypatch):
 
 
 @pytest.mark.parametrize("child", ["up_proj", "act_fn"])
+@pytest.mark.slow_unless(lambda child: child == "up_proj")
 def test_a_forward_that_comes_after_compiling_is_followed(child):
     torch.compiler.reset()
     module, x = gemm.torch.convert(stock_mlp(inner=6)), random(4, 6)

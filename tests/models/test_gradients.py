@@ -45,6 +45,7 @@ def test_each_kind_of_shape_has_first_and_second_gradients(shapes):
 
 @pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
 @pytest.mark.parametrize("c_shape", [(2, 3, 2), (3, 1), ()], ids=str)
+@pytest.mark.slow_unless(lambda activation, c_shape: c_shape == (3, 1) or activation is None)
 def test_each_part_of_the_epilogue_has_first_and_second_gradients(activation, c_shape):
     def fused(a, weight, c, bias):
         return gemm.matmul(a, weight.T, c=c, bias=bias, alpha=0.7, beta=-1.5, activation=activation)
@@ -205,6 +206,7 @@ def test_autocast_lowers_the_operands_as_it_does_for_linear():
     assert gemm.matmul(x.detach(), weight.detach().T).dtype == torch.float32
 
 
+@pytest.mark.slow
 def test_a_named_backend_without_fp32_still_gives_the_gradients_of_a_wide_output():
     a, b = (torch.ones(8, 8, dtype=torch.bfloat16, requires_grad=True) for _ in "ab")
     gemm.matmul(a, b, out_dtype="fp32", backend="sm90", device="emulator").sum().backward()

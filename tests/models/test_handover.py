@@ -221,6 +221,7 @@ def test_a_layer_that_is_bound_to_gemm_refuses(stock, name, options):
 
 
 @pytest.mark.parametrize("name", ["weight by function", "complex", "function mode"])
+@pytest.mark.slow_unless(lambda name: name == "function mode")
 def test_a_compiled_layer_hands_over_too(stock, name):
     ours = converted(stock)
     ours.forward, stock.forward = (
@@ -230,6 +231,7 @@ def test_a_compiled_layer_hands_over_too(stock, name):
 
 
 @pytest.mark.parametrize("name", ["patched forward", "patched linear"])
+@pytest.mark.slow_unless(lambda stock: stock == "native")
 def test_a_patch_reaches_a_layer_that_was_compiled_before_it(stock, name):
     ours = torch.compile(converted(stock), fullgraph=True, backend="eager")
     torch.testing.assert_close(ours(rows()), stock(rows()))
@@ -247,6 +249,7 @@ def test_a_patch_from_before_the_conversion_holds_until_it_is_undone(stock, monk
 
 
 @pytest.mark.parametrize("name", ["vmap", "jvp", "forward mode"])
+@pytest.mark.slow_unless(lambda name: name == "vmap")
 def test_a_compiled_transform_hands_over_too(stock, name):
     got = torch.compile(USES[name], fullgraph=True, backend="aot_eager")(converted(stock), rows())
     torch.testing.assert_close(got, USES[name](stock, rows()))

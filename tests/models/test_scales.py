@@ -68,6 +68,7 @@ def test_the_scales_of_a_square_weight_have_gradients(compiles):
 
 @pytest.mark.parametrize("compiles", [False, True])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e8m0fnu"])
+@pytest.mark.slow_unless(lambda dtype, compiles: not compiles or dtype == "bfloat16")
 def test_a_narrow_scale_gives_what_its_fp32_copy_does(dtype, compiles):
     def layer(x, weight, scale):
         return gemm.torch.linear(x, weight, scale_b=gemm.Scale(scale, (2, 2)))
@@ -97,6 +98,7 @@ def test_numbers_whose_product_is_beyond_fp32_scale_the_result_and_the_gradients
     assert (d.item(), x.grad.item(), weight.grad.item()) == (2.0**-40, 2.0**-100, 2.0**-100)
 
 
+@pytest.mark.slow
 def test_a_number_may_change_between_compiled_calls():
     x = torch.ones(1, 1)
     scaled = torch.compile(lambda s: gemm.matmul(x, x, scale_a=s, scale_b=s), fullgraph=True, backend="eager")

@@ -123,6 +123,7 @@ def test_the_schemas_are_those_that_exported_programs_store(name, third):
     )
 
 
+@pytest.mark.slow
 def test_a_processs_first_call_may_be_compiled():
     script = """if True:
         import gemm, torch
@@ -139,6 +140,7 @@ def test_offsets_may_be_a_list_in_a_compiled_function():
 
 
 @pytest.mark.parametrize("offsets", [[3, 1], [1, 2**32 + 1], [1.5, 4]], ids=str)
+@pytest.mark.slow_unless(lambda offsets: offsets == [3, 1])
 def test_a_bad_list_of_offsets_is_refused_where_the_operator_cannot_read_it(offsets):
     a, b = torch.empty(4, 3, device="meta"), torch.empty(2, 3, 5, device="meta")
     with pytest.raises(Exception, match="offsets must be integers that never fall"):
@@ -181,6 +183,7 @@ def test_a_traced_graph_drops_no_tangent():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow_unless(lambda dynamic: not dynamic)
 def test_a_deep_int8_product_compiles_to_int64_and_never_wraps(dynamic):
     a = torch.full((2, 140000), 127, dtype=torch.int8)
     d = compiled(lambda: gemm.matmul(a, a.T, out_dtype="int64"), dynamic=dynamic)()

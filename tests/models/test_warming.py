@@ -37,6 +37,7 @@ EXPERTS = gemm.quantize(np.stack([WEIGHT, WEIGHT]).swapaxes(1, 2), (128, 128))
 
 
 @pytest.mark.parametrize(("layer", "most"), [(dense, 90), (in_blocks, 280)])
+@pytest.mark.slow_unless(lambda layer: layer is dense)
 def test_it_builds_exactly_the_kernels_of_every_number_of_rows(compiled, layer, most):
     from gemm.runtime.dispatch import _offer
 
@@ -56,6 +57,7 @@ def test_a_refusal_comes_before_any_work():
         gemm.warm(np.ones((3, 4)), np.ones((4, 2)), **ON_EMULATOR)
 
 
+@pytest.mark.slow
 def test_the_command_fills_the_cache_for_another_process(tmp_path, monkeypatch):
     monkeypatch.setenv("GEMM_CACHE_DIR", str(tmp_path))
     words = ["warm", "--shape", "12x64x64", "--bias", "--backend", "sm90", "--device", "emulator", "--json"]
