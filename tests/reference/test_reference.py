@@ -97,3 +97,29 @@ def test_an_epilogue_reaches_every_row_of_a_tall_result_that_overwrites_c():
     c = normal((2, 700, 130), "fp32", seed=3)
     options, out = {"alpha": 0.5, "beta": 2, "bias": bias, "activation": "gelu_tanh"}, c.copy()
     assert gemm.verify(gemm.matmul(a, b, c=out, out=out, **options), a, b, c=c, **options)
+
+
+def unaligned_tensor(values):
+    """As a safetensors file gives them, if its header has an odd length."""
+    torch = pytest.importorskip("torch")
+    return torch.frombuffer(bytearray(1) + values.tobytes(), dtype=torch.float32, offset=1).view(values.shape)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_weight_that_is_not_aligned_to_its_elements_is_never_copied_whole(rows):
+    a, b = exact_operands("integers", rows, 5000, 256, "fp32", layout="rc")
+    x, weight = unaligned_tensor(a), unaligned_tensor(b.T)
+    gemm.matmul(x, weight.T)
+    tracemalloc.start()
+    d = gemm.matmul(x, weight.T)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < b.nbytes / 4
+    assert d.tolist() == (a @ b).tolist()
+
+
+@pytest.mark.slow
+def test_such_a_weight_is_aligned_on_its_way_to_a_device():
+    a, b = exact_operands("integers", 3, 20, 32, "fp32", layout="rc")
+    d = gemm.matmul(unaligned_tensor(a), unaligned_tensor(b.T).T, backend="sm80", device="emulator")
+    assert d.tolist() == (a @ b).tolist()

@@ -16,9 +16,14 @@ from gemm.operands import Operand
 
 
 def staged(operand: Operand) -> Operand:
-    """The layout that a host array takes on a device: its own, unless that would mostly copy gaps."""
-    low, high = operand.layout.span
-    if operand.packing or high - low <= 4 * operand.layout.size + 65536:
+    """The layout that a host array takes on a device: its own, unless that would mostly copy gaps.
+
+    Nor does it stay out of line with its own elements, as a tensor that is mapped from a file may be.
+    """
+    layout, (low, high) = operand.layout, operand.layout.span
+    if operand.packing or (
+        high - low <= 4 * layout.size + 65536 and layout.alignment >= operand.dtype.itemsize
+    ):
         return operand
     return Operand(operand.dtype, Layout.dense(operand.layout.shape))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,8 @@ Blocks = tuple[Block | None, Block | None]
 _BY_ROW = ("a", "scale_a", "z_in", "z_out")
 #: Sums that stay in the cache while K, or an epilogue, goes by.
 _SUMS_AT_ONCE = 1 << 16
+#: Elements of B that stay in the cache from their copy to their use, and a width that keeps BLAS busy.
+_COPIED_AT_ONCE, _LEAST_COLUMNS = 1 << 17, 64
 #: An alpha within this factor of 1 is ordinary: a sum leaves fp32's range only if its result nearly does.
 _ORDINARY_ALPHA = 2.0**12
 
@@ -103,7 +105,7 @@ def _multiply(spec: Spec, operands: Operands, inputs: dict[str, Array], d: Array
         b = _scaled(widen(inputs["b"], working), inputs.get("scale_b"), blocks[1])
         in_place = d.dtype == working and spec.d.layout.order == "r" and "c" not in inputs
         in_place = in_place and not spec.pairs_columns
-        z = _in_order_of_k(a, b) if spec.batch_invariant else np.matmul(a, b, out=d if in_place else None)
+        z = _in_order_of_k(a, b) if spec.batch_invariant else _by_blas(a, b, d if in_place else None)
 
     # The scales are in z already, and an alpha of 1 would only cost a pass.
     terms: dict[str, Any] = {slot: widen(inputs[slot], working) for slot in ("c", "bias") if slot in inputs}
@@ -148,10 +150,29 @@ def _working_type(spec: Spec, alpha: float) -> Any:
     return np.float64 if wide else np.float32
 
 
+def _by_blas(a: Array, b: Array, out: Array | None) -> Array:
+    """a @ b. A weight that is mapped from a file may not be aligned to its own elements, as BLAS needs.
+
+    NumPy would copy and transpose all of it. Here it is copied as it lies, a cacheful of columns at a time.
+    """
+    a = a if a.flags.aligned else a.copy("K")
+    if b.flags.aligned:
+        return cast(Array, np.matmul(a, b, out=out))
+    z = np.empty(_product_shape(a, b), a.dtype) if out is None else out
+    width = max(a.shape[-2], _COPIED_AT_ONCE * b.shape[-1] // b.size, _LEAST_COLUMNS)
+    for columns in (slice(left, left + width) for left in range(0, b.shape[-1], width)):
+        np.matmul(a, b[..., columns].copy("K"), out=z[..., columns])
+    return z
+
+
+def _product_shape(a: Array, b: Array) -> tuple[int, ...]:
+    return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+
+
 def _in_order_of_k(a: Array, b: Array) -> Array:
     """a @ b, one term at a time. BLAS picks its order by the shape, so a row's bits would depend on M."""
     b = np.ascontiguousarray(b)
-    z = np.zeros((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype)
+    z = np.zeros(_product_shape(a, b), a.dtype)
     for band in _bands(z):
         sums, rows = z[..., band, :], a[..., band, :]
         for k in range(a.shape[-1]):
