@@ -44,7 +44,8 @@ def matmul(
     """activation(alpha · (scale_a · a) @ (scale_b · b) + beta · c + bias), rounded once.
 
     Shapes follow `numpy.matmul`, and any strides work. The result is the same kind of array as `a`, on the
-    same device, and is ordered on the caller's current stream. PyTorch tensors get gradients.
+    same device, and is ordered on the caller's current stream. PyTorch tensors get gradients, and JAX arrays
+    may be traced.
 
     `b` may be the `T` of a `Packed`, beside an `a` of fp16, bf16 or fp32, or one that is packed too.
 
@@ -148,11 +149,15 @@ def grouped_matmul(
 
 def _detour(call: Call) -> Any:
     """`torch.compile` comes straight here, since it must not trace the plan cache."""
-    if not is_tensor(call.arrays[POSITIONS["a"]]):
-        return refuse_obstacles(call)
-    import gemm.torch.calls
+    if is_tensor(call.arrays[POSITIONS["a"]]):
+        import gemm.torch.calls
 
-    return gemm.torch.calls.detour(call)
+        return gemm.torch.calls.detour(call)
+    if (jax := sys.modules.get("jax")) and any(isinstance(x, jax.core.Tracer) for x in call.arrays):
+        from gemm.arrays.traced import traced_product
+
+        return traced_product(call)
+    return refuse_obstacles(call)
 
 
 def plan(

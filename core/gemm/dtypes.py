@@ -57,9 +57,11 @@ class DType(enum.Enum):
 
     @classmethod
     def parse(cls, value: object) -> DType:
-        """Read a name such as "bf16" or "bfloat16", or a NumPy or PyTorch dtype."""
+        """Read a name such as "bf16" or "bfloat16", or a NumPy, PyTorch or JAX dtype."""
         if isinstance(value, DType):
             return value
+        if isinstance(value, type) and isinstance(own := getattr(value, "dtype", None), np.dtype):
+            value = own  # as for jax.numpy.bfloat16
         if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
             value = np.dtype(value).name
         name = str(value).strip().removeprefix("torch.")

@@ -91,9 +91,6 @@ def test_jax_is_refused_where_it_has_no_memory_to_give(jax):
     x = jax.numpy.ones((2, 2))
     with pytest.raises(gemm.InvalidInput, match="out is read-only"):
         gemm.matmul(x, x, out=x + 1)
-    for transform in (jax.jit, jax.grad, jax.vmap):
-        with pytest.raises(gemm.Unsupported, match="takes JAX arrays eagerly"):
-            transform(lambda y: gemm.matmul(y, x).sum())(x)
     assert (jax.jit(lambda y: y + gemm.matmul(x, x))(x) == 3).all()  # constants are not traced
     (deleted := x + 1).delete()
     with pytest.raises(gemm.InvalidInput, match="a: it has been deleted"):

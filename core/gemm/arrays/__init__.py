@@ -10,7 +10,7 @@ from gemm.arrays.device_array import DEVICE_ARRAYS, DeviceArray
 from gemm.arrays.dlpack_arrays import DLPACK, JAX
 from gemm.arrays.numpy_arrays import NUMPY
 from gemm.contract import ArrayLibrary, hookimpl
-from gemm.errors import InvalidInput, Unsupported
+from gemm.errors import InvalidInput
 
 
 @hookimpl
@@ -27,7 +27,9 @@ def gemm_arrays(array_type: type) -> ArrayLibrary | None:
         return CUPY
     jax = sys.modules.get("jax")
     if jax and issubclass(array_type, jax.core.Tracer):
-        raise Unsupported("gemm takes JAX arrays eagerly; call it outside jax.jit, jax.grad and jax.vmap")
+        from gemm.arrays.traced import TRACERS
+
+        return TRACERS
     if jax and issubclass(array_type, jax.Array):
         return JAX
     return DLPACK if hasattr(array_type, "__dlpack__") and hasattr(array_type, "__dlpack_device__") else None

@@ -72,7 +72,7 @@ def read(array: Any) -> tuple[int, Description]:
     The capsule is dropped unconsumed, so it is the array that keeps the memory alive.
     """
     try:
-        kind, index = array.__dlpack_device__()
+        kind, _ = array.__dlpack_device__()
         if kind not in _KINDS:
             raise Unsupported(f"it is on a DLPack device of type {int(kind)}; gemm takes the CPU and CUDA")
         stream = LEGACY_STREAM if _KINDS[kind] == "cuda" else None
@@ -97,10 +97,21 @@ def read(array: Any) -> tuple[int, Description]:
     if address % dtype.itemsize:
         raise InvalidInput("it is not aligned to its own elements")
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else Layout.dense(shape).strides
-    device = "cpu" if stream is None else f"cuda:{index}"
     return address, Description(
-        Operand(dtype, Layout(shape, strides, address)), device, not flags & _READ_ONLY
+        Operand(dtype, Layout(shape, strides, address)), device_name_of(array), not flags & _READ_ONLY
     )
+
+
+def address_of(array: Any) -> int:
+    """For an array whose description is known, and whose data needs no wait."""
+    capsule = array.__dlpack__()
+    tensor, _ = _opened(capsule)
+    return int(tensor.data + tensor.byte_offset)
+
+
+def device_name_of(array: Any) -> str:
+    kind, index = array.__dlpack_device__()
+    return "cpu" if _KINDS[kind] == "cpu" else f"cuda:{index}"
 
 
 def host_view(array: Any) -> NDArray[Any] | None:
