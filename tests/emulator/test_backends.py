@@ -86,8 +86,9 @@ def test_every_variant_is_exact_and_free_of_hazards_and_bank_conflicts(backend, 
     assert example.verify(example.run(plan))
     statistics = launches[plan.kernel]
     assert (statistics.cancelled_clusters > 0) == (backend == "sm100" and variant.config["split"] == 1)
-    # sm90's narrowest slices, and sm80's staging, have conflicts outside their main loops.
-    allowed = {"sm90": ("slices.cuh", "split_sum.cuh"), "sm80": ("output.cuh",)}
+    # sm90's narrowest slices, and sm80's staging, have conflicts outside their main loops. So have
+    # its thin and tiny kernels, whose pitches depend on the sizes, and which wait for global memory.
+    allowed = {"sm90": ("slices.cuh", "split_sum.cuh"), "sm80": ("output.cuh", "thin.cu", "tiny.cu")}
     assert [
         place for place in statistics.bank_conflicts if not any(map(place.count, allowed.get(backend, ())))
     ] == []

@@ -185,6 +185,18 @@ def test_sm80s_block_scaled_catalogue_assembles_cleanly(block_b, activation, car
     assert faults(jobs, Sm80, card) == {}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("card", [80, 90, 120])
+def test_sm80s_thin_and_tiny_kernels_assemble_cleanly(card):
+    heavy = {"terms": ("c", "bias", "scale_a", "scale_b"), "activation": "gelu"}
+    jobs = []
+    for dtype, options in itertools.product(("fp32", "fp64"), ({}, heavy)):
+        sizes = itertools.product((1, 2, 4, 8), (4096, 4097), ("rc", "rr"))
+        jobs += [(spec_for(m, side, side, dtype, layout, **options), {}) for m, side, layout in sizes]
+        jobs += [(spec_for(side, side, side, dtype, **options), {"kernel": "tiny"}) for side in (3, 31, 32)]
+    assert faults(jobs, Sm80, card) == {}
+
+
 def test_sm100s_machine_code_has_the_pairs_mma_and_multicast():
     fixed = {"swap": False, "pair": True, "tile_n": 256, "cluster_n": 2}
     [program] = programs_of([(spec_for(4096, 4096, 4096), fixed)], Sm100(), Other(100))

@@ -37,7 +37,7 @@ from gemm_nvidia_common.experts import (
 )
 from gemm_nvidia_common.finish import finish_launch
 from gemm_nvidia_common.listings import resources
-from gemm_nvidia_common.lowering import PLAIN_FIELDS, Lowered, filling_parts, lower
+from gemm_nvidia_common.lowering import PLAIN_FIELDS, Lowered, filling_parts, lower, lower_in_place
 from gemm_nvidia_common.panels import SWIZZLE_BYTES, Panel
 from gemm_nvidia_common.ptx_types import mma_types
 from gemm_nvidia_common.repack import Repacking
@@ -109,6 +109,7 @@ __all__ = [
     "likely_loads",
     "likely_strides",
     "lower",
+    "lower_in_place",
     "mma_types",
     "most_jobs",
     "open_cuda",

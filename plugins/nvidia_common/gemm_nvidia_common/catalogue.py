@@ -24,6 +24,8 @@ _GOLDEN_RATIO = (1 + 5**0.5) / 2
 _PROBE_SIDE, _PROBE_K = 256, 1 << 15
 #: With two packed factors, a narrow tile is legal only if it spans D.
 _NARROW_SIDE = 16
+#: A batch of tiny matrices may have kernels of its own, which could not hold a probe.
+_TINY_SIDES = (4, 24)
 #: A backend that lists no choices is asked for each of these. Tiles come in multiples of 8 rows.
 _SWEPT_ROWS = (*range(1, 128), *range(128, 4096, 8), *range(4096, 16385, 64))
 
@@ -62,6 +64,8 @@ def _examples(spec: Spec, choices: Callable[[Spec], Iterable[Fields]]) -> Iterat
     if not spec.k:
         return
     yield from ((_of_kind(spec, m, spec.n, spec.k), {}) for m in _likely_rows(spec.m))
+    if spec.batch and not spec.offsets:
+        yield from ((resized(spec, side, side + spec.n % 2, side), {}) for side in _TINY_SIDES)
     sides = (_PROBE_SIDE, _NARROW_SIDE) if spec.a.packing else (_PROBE_SIDE,)
     # Kernels may tell apart a lone row, and an odd number of them.
     probes = dict.fromkeys(

@@ -71,22 +71,37 @@ class Lowered:
 
 @functools.lru_cache(maxsize=64)
 def lower(
-    spec: Spec, swap: bool, parts: int, force_repack: bool, transposable: tuple[int, ...] = (2,)
+    spec: Spec,
+    swap: bool,
+    parts: int,
+    force_repack: bool,
+    transposable: tuple[int, ...] = (2,),
+    turned: tuple[str, ...] = (),
 ) -> Lowered:
-    """`transposable` lists the sizes of element, in bytes, that the kernel also takes MN-major."""
+    """`transposable` lists the sizes of element, in bytes, that the kernel also takes MN-major.
+
+    `turned` names the factors that it is to be given in no other order.
+    """
     if swap and spec.pairs_columns and (spec.a.packing or not spec.b.packing):
         raise Unsupported("a gate pairs columns, so its config needs swap=false")
     if swap and spec.rows:
         raise Unsupported("a product that gathers rows needs swap=false")
-    lowered = _unswapped(spec, parts, force_repack, transposable)
+    lowered = _unswapped(spec, parts, force_repack, transposable, turned)
     return replace(lowered, product=lowered.product.transposed()) if swap else lowered
 
 
+def lower_in_place(spec: Spec, parts: int) -> Lowered:
+    """For a kernel that takes any strides and alignment."""
+    return _in_parts(spec, Repacking(Product.of(spec), {}), parts)
+
+
 @functools.lru_cache(maxsize=8)
-def _unswapped(spec: Spec, parts: int, force_repack: bool, transposable: tuple[int, ...]) -> Lowered:
+def _unswapped(
+    spec: Spec, parts: int, force_repack: bool, transposable: tuple[int, ...], turned: tuple[str, ...]
+) -> Lowered:
     product = Product.of(spec)
     orders = {
-        slot: _repack_order(half(spec, slot), _usable_orders(spec, slot, transposable), force_repack)
+        slot: _repack_order(half(spec, slot), _usable_orders(spec, slot, transposable, turned), force_repack)
         for slot in _K_MAJOR
         if not getattr(spec, slot).packing
     }
@@ -96,6 +111,10 @@ def _unswapped(spec: Spec, parts: int, force_repack: bool, transposable: tuple[i
         orders["b"] = _K_MAJOR["b"]
     copied = {slot: order for slot, order in orders.items() if order}
     repacking = Permuting(product) if spec.formats.b.permuted else Repacking(product, copied)
+    return _in_parts(spec, repacking, parts)
+
+
+def _in_parts(spec: Spec, repacking: Repacking | Permuting, parts: int) -> Lowered:
     product, partials, scratch_bytes = repacking.result, None, repacking.scratch_bytes
     if parts > 1:
         partials = Address("scratch", scratch_bytes)
@@ -134,11 +153,13 @@ def _ungrouped(spec: Spec) -> Spec:
     return Spec(**whole, precision=spec.precision, activation=spec.activation if spec.halves == 2 else None)
 
 
-def _usable_orders(spec: Spec, slot: str, transposable: tuple[int, ...]) -> tuple[Order, ...]:
+def _usable_orders(
+    spec: Spec, slot: str, transposable: tuple[int, ...], turned: tuple[str, ...]
+) -> tuple[Order, ...]:
     """A group may start anywhere on its axis, and a box can only start on 16 bytes of the contiguous one."""
     k_major: Order = _K_MAJOR[slot]
     mn_major: Order = "c" if k_major == "r" else "r"
-    if spec.groups_along_k:
+    if spec.groups_along_k or slot in turned:
         return (mn_major,)
     takes_both = getattr(spec, slot).dtype.itemsize in transposable and not (slot == "a" and spec.offsets)
     return (k_major, mn_major) if takes_both else (k_major,)

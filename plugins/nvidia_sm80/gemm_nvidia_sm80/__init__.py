@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -23,10 +23,11 @@ from gemm_nvidia_common import (
     most_jobs,
     weight_orders,
 )
-from gemm_nvidia_sm80.candidates import choices, configs, geometry_for
+from gemm_nvidia_sm80.candidates import geometry_for
 from gemm_nvidia_sm80.config import Config
-from gemm_nvidia_sm80.cost import estimate
+from gemm_nvidia_sm80.cost import estimate, streaming
 from gemm_nvidia_sm80.geometry import lowered_for, transposable
+from gemm_nvidia_sm80.kernel_choice import SPECIALISTS, choices, configs
 from gemm_nvidia_sm80.launches import launches, name_of
 from gemm_nvidia_sm80.variants import VARIANTS, variants_of
 
@@ -72,7 +73,7 @@ class Sm80(NvidiaBackend):
     def plane_orders(self, packing: Packing, device: Device) -> Mapping[str, PlaneOrder]:
         return weight_orders(packing)
 
-    def candidates(self, spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> list[Config]:
+    def candidates(self, spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Sequence[Config]:
         if spec.a.dtype not in self.capabilities_on(device).dtypes:
             raise Unsupported(f"FP8 needs sm_89 or later, which {device.description} is not; convert to bf16")
         check_block_scales(self.name, spec)
@@ -83,11 +84,15 @@ class Sm80(NvidiaBackend):
         return choices(spec, device.card)
 
     def estimate(self, spec: Spec, config: Config, device: NvidiaDevice) -> float:
+        if config.kernel in SPECIALISTS:
+            return streaming(spec, device.card)
         return estimate(spec, geometry_for(spec, device.card, vars(config)))
 
     def design(self, spec: Spec, config: Config, device: NvidiaDevice) -> Design:
+        if config.kernel in SPECIALISTS:
+            return SPECIALISTS[config.kernel].design(spec, config, device.card)
         geometry = geometry_for(spec, device.card, vars(config))
-        lowered = lowered_for(spec, config.parts, config.repack)
+        lowered = lowered_for(spec, config)
         tile, at_once = (
             (config.tile_m, config.tile_n, geometry.step_k),
             device.card.sm_count * config.blocks_per_sm,

@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gemm import Spec, Unsupported
+from gemm import DType, Spec, Unsupported
 from gemm_kit import band_fields, ceil_div, cheapest, with_defaults
 from gemm_nvidia_common import PLAIN_FIELDS, Card, filling_parts
-from gemm_nvidia_sm80.config import Config
+from gemm_nvidia_sm80.config import Config, check_unused, require
 from gemm_nvidia_sm80.cost import estimate
 from gemm_nvidia_sm80.geometry import Geometry, Traits, lowered_for
 
@@ -51,6 +51,7 @@ _BAND_LINES = 1024
 
 
 def configs(spec: Spec, card: Card, fixed: Mapping[str, Any]) -> list[Config]:
+    check_unused(fixed, "tiled", fixed.keys() - {"threads", "team", "products"})
     return cheapest(
         (
             {**tile, "step_bytes": size, **fixed}
@@ -73,7 +74,10 @@ def choices(spec: Spec, card: Card) -> Iterator[dict[str, int]]:
 def geometry_for(spec: Spec, card: Card, fields: Mapping[str, Any]) -> Geometry:
     """Fill in the fields beyond the tile and its depth that are not given, and check the whole."""
     draft = Config(**{**PLAIN_FIELDS, "blocks_per_sm": 1, "lanes_m": 8, **fields})
-    traits = Traits.of(lowered_for(spec, draft.parts, draft.repack).product.spec)
+    require(
+        draft.turn in ("none", *_turns(spec)), "turn is for K-major factors of a plain product in true fp32"
+    )
+    traits = Traits.of(lowered_for(spec, draft).product.spec)
     geometry = Geometry(traits, draft, card)
     if not traits.on_tensor_cores and min(draft.warps_m, draft.warps_n) > 0:
         rows, columns = geometry.warp_tile
@@ -94,6 +98,13 @@ def geometry_for(spec: Spec, card: Card, fields: Mapping[str, Any]) -> Geometry:
     if spec.k and draft.parts > ceil_div(spec.k, geometry.step_k):
         raise Unsupported(f"sm80 cannot use this config: K = {spec.k} is too short for {draft.parts} parts")
     return geometry
+
+
+def _turns(spec: Spec) -> list[str]:
+    """The factors that a copy could transpose, alone and together."""
+    if spec.a.dtype is not DType.fp32 or spec.precision or spec.pairs_columns or spec.offsets:
+        return []
+    return ["a", "b", "ab"]
 
 
 def _block_counts(geometry: Geometry, stages: int) -> list[int]:

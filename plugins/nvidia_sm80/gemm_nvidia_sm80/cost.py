@@ -6,7 +6,7 @@ import math
 
 from gemm import Spec
 from gemm_kit import ceil_div
-from gemm_nvidia_common import likely_depth, likely_load
+from gemm_nvidia_common import Card, likely_depth, likely_load
 from gemm_nvidia_sm80.geometry import WARP_THREADS, Geometry
 
 #: Multiply-adds of one SM in a cycle: 16-bit with mma.sync, FP32 and FP64. GeForce cards have the last row.
@@ -56,6 +56,12 @@ def estimate(spec: Spec, geometry: Geometry) -> float:
     ends = rounds * (_LATENCY + stored / _DRAM)
     partials = config.parts * spec.m * spec.sum_columns * traits.sum_bytes
     return mainloop + ends + (config.parts > 1) * (_LAUNCH + partials / (_DRAM * sm_count))
+
+
+def streaming(spec: Spec, card: Card) -> float:
+    """The time of a kernel that only the memory limits."""
+    moved = sum(operand.nbytes for operand in (spec.a, spec.b, spec.d))
+    return _LATENCY + moved / (_DRAM * card.sm_count)
 
 
 def _multiplying(geometry: Geometry) -> float:

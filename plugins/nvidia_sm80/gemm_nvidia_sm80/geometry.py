@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from gemm import DType, Spec
-from gemm_kit import ceil_div, half, outputs, round_up, rule_checker, sum_type
+from gemm_kit import ceil_div, half, outputs, round_up, sum_type
 from gemm_nvidia_common import (
     Card,
     Lowered,
@@ -16,20 +17,26 @@ from gemm_nvidia_common import (
     table_bytes,
     table_entries,
 )
-from gemm_nvidia_sm80.config import Config
+from gemm_nvidia_sm80.config import Config, require
 
-_require = rule_checker("sm80")
+KERNELS = Path(__file__).parent / "kernels"
 
-WARP_THREADS = 32
+WARP_THREADS, SM_THREADS = 32, 2048
+SM_REGISTERS, MOST_REGISTERS = 1 << 16, 255
+VECTOR_BYTES = 16
 MAX_STAGES = 8
 
 _SIDES = (16, 32, 64, 128, 256)
-_SM_REGISTERS = 1 << 16
-_VECTOR_BYTES, _BANK_ROW_BYTES, _SCALE_BYTES = 16, 128, 4
+_BANK_ROW_BYTES, _SCALE_BYTES = 128, 4
 
 
-def lowered_for(spec: Spec, parts: int, repack: bool) -> Lowered:
-    return lower(spec, False, parts, repack, transposable(spec))
+def lowered_for(spec: Spec, config: Config) -> Lowered:
+    turned = () if config.turn == "none" else tuple(config.turn)
+    return lower(spec, False, config.parts, config.repack, transposable(spec), turned)
+
+
+def starts_early(config: Config, card: Card) -> bool:
+    return config.start_early and card.capability >= (9, 0)
 
 
 def transposable(spec: Spec) -> tuple[int, ...]:
@@ -148,9 +155,9 @@ class Geometry:
     @property
     def most_blocks(self) -> int:
         """By registers alone."""
-        if self.registers > 255:
+        if self.registers > MOST_REGISTERS:
             return 0
-        return _SM_REGISTERS // (round_up(self.registers, 8) * WARP_THREADS * round_up(self.warps, 4))
+        return SM_REGISTERS // (round_up(self.registers, 8) * WARP_THREADS * round_up(self.warps, 4))
 
     # Shared memory: the ring, whose place the staging buffers take at the end, and then any table of experts.
 
@@ -166,7 +173,7 @@ class Geometry:
         if weights := traits.weights:
             return config.tile_m * config.step_bytes + weights.tile_bytes(config.tile_n // traits.halves, 1)
         turned = 0 if traits.on_tensor_cores else traits.a_k_major + traits.halves * traits.b_k_major
-        panels = (config.tile_m + config.tile_n) * config.step_bytes + turned * self.step_k * _VECTOR_BYTES
+        panels = (config.tile_m + config.tile_n) * config.step_bytes + turned * self.step_k * VECTOR_BYTES
         return panels + self.stage_scale_bytes
 
     @property
@@ -180,7 +187,7 @@ class Geometry:
 
     @property
     def starts_early(self) -> bool:
-        return self.config.start_early and self.card.capability >= (9, 0)
+        return starts_early(self.config, self.card)
 
     @property
     def requested_shared_bytes(self) -> int:
@@ -197,53 +204,51 @@ class Geometry:
         """The one legality check. It raises `Unsupported` with the rule that is broken."""
         config = self.config
         self.check_shape()
-        _require(self.most_blocks > 0, f"a thread would need {self.registers} registers")
-        _require(
+        require(self.most_blocks > 0, f"a thread would need {self.registers} registers")
+        require(
             config.blocks_per_sm <= self.most_blocks, f"registers allow {self.most_blocks} blocks on an SM"
         )
-        _require(
+        require(
             2 <= config.stages <= self.most_stages,
             f"stages is at least 2, and at most {self.most_stages} fit",
         )
-        _require(
+        require(
             self.shared_bytes <= self.card.shared_budget(config.blocks_per_sm),
             "the staging buffers do not fit in shared memory",
         )
-        _require(
+        require(
             config.store == "direct" or self.traits.vector_rows, "this output can be written by store=direct"
         )
-        _require(config.band >= 1, "band is at least 1")
+        require(config.band >= 1, "band is at least 1")
 
     def check_shape(self) -> None:
         """The rules that must hold before any size can be worked out."""
         config, traits = self.config, self.traits
-        _require(
-            {config.tile_m, config.tile_n} <= set(_SIDES), "tile_m and tile_n are 16, 32, 64, 128 or 256"
-        )
-        _require(min(config.warps_m, config.warps_n) > 0 and self.warps in (4, 8), "a block has 4 or 8 warps")
-        _require(set(self.warp_tile) <= {16, 32, 64}, "each side of a warp's tile is 16, 32 or 64")
-        _require(self.warp_tile[1] >= 16 * traits.halves, "for a gate, a warp's tile is at least 32 wide")
-        _require(config.blocks_per_sm in (1, 2, 3, 4), "blocks_per_sm is 1 to 4")
-        _require(config.parts >= 1, "parts is at least 1")
-        _require(not traits.block_scaled or config.step_bytes == 128, "step_bytes is 128 for block scales")
+        require({config.tile_m, config.tile_n} <= set(_SIDES), "tile_m and tile_n are 16, 32, 64, 128 or 256")
+        require(min(config.warps_m, config.warps_n) > 0 and self.warps in (4, 8), "a block has 4 or 8 warps")
+        require(set(self.warp_tile) <= {16, 32, 64}, "each side of a warp's tile is 16, 32 or 64")
+        require(self.warp_tile[1] >= 16 * traits.halves, "for a gate, a warp's tile is at least 32 wide")
+        require(config.blocks_per_sm in (1, 2, 3, 4), "blocks_per_sm is 1 to 4")
+        require(config.parts >= 1, "parts is at least 1")
+        require(not traits.block_scaled or config.step_bytes == 128, "step_bytes is 128 for block scales")
         # The last step of K is summed first, so the order of an element's sum depends on the step alone.
         step_bytes = 128 if traits.on_tensor_cores else 64
-        _require(
+        require(
             not traits.batch_invariant or (config.parts, config.step_bytes) == (1, step_bytes),
             f"batch_invariant needs parts=1 and step_bytes={step_bytes} for {traits.kind}",
         )
         is_in_strips = not traits.weights or config.tile_n >= 64 * traits.halves
-        _require(is_in_strips, "for packed weights, tile_n is at least 64 for each half")
+        require(is_in_strips, "for packed weights, tile_n is at least 64 for each half")
         if traits.on_tensor_cores:
             depths = (128,) if traits.element_bytes == 8 or traits.weights else (64, 128)
             what = "packed weights" if traits.weights else traits.kind
-            _require(
+            require(
                 config.step_bytes in depths,
                 f"step_bytes is {' or '.join(map(str, depths))} for {what}",
             )
-            _require(config.lanes_m == 8, "lanes_m is 8 on the tensor cores")
+            require(config.lanes_m == 8, "lanes_m is 8 on the tensor cores")
         else:
-            _require(config.step_bytes in (32, 64, 128), "step_bytes is 32, 64 or 128")
-            _require(config.lanes_m in (4, 8), "lanes_m is 4 or 8")
-            _require(min(self.lane_tile) >= 4, "a lane needs at least 4 rows and 4 columns")
-            _require(self.lane_tile[1] >= 4 * traits.halves, "for a gate, a lane needs at least 8 columns")
+            require(config.step_bytes in (32, 64, 128), "step_bytes is 32, 64 or 128")
+            require(config.lanes_m in (4, 8), "lanes_m is 4 or 8")
+            require(min(self.lane_tile) >= 4, "a lane needs at least 4 rows and 4 columns")
+            require(self.lane_tile[1] >= 4 * traits.halves, "for a gate, a lane needs at least 8 columns")

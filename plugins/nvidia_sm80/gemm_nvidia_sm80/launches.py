@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from pathlib import Path
 
 from gemm import Operand, Spec
 from gemm_kit import (
@@ -37,9 +36,7 @@ from gemm_nvidia_common import (
     scale_arguments,
     scale_parameters,
 )
-from gemm_nvidia_sm80.geometry import WARP_THREADS, Geometry
-
-KERNELS = Path(__file__).parent / "kernels"
+from gemm_nvidia_sm80.geometry import KERNELS, WARP_THREADS, Geometry
 
 _INPUT = StructType(KERNELS / "shape.cuh", "Input")
 _DENSE = {count: StructType(KERNELS / "shape.cuh", "DenseInput", GEMM_HALVES=count) for count in (1, 2)}

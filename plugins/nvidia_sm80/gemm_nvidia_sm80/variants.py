@@ -30,6 +30,21 @@ def _variants(names: str, dtype: DType, *, recipe: Any = None, **fields: Any) ->
     return variants_sharing(names, dtype, config, (config["tile_m"], config["tile_n"], step_k), recipe)
 
 
+def _specialist(
+    names: str, dtype: DType, layout: str, config: dict[str, Any], aligned: bool = True
+) -> list[Variant]:
+    edges: dict[str, Any] = {"m_edges": (8,), "n_edges": (8,), "k_edges": (16,)}
+    if config["kernel"] == "thin":
+        edges["k_edges"] = (64, 256)
+    return [
+        Variant(name, dtype, layout=layout, config=config, aligned=aligned, **edges) for name in names.split()
+    ]
+
+
+#: Its teams span warps, in either order of the matrix.
+_THIN: dict[str, Any] = {"kernel": "thin", "down": False, "threads": 128, "team": 64, "stages": 1, "parts": 1}
+_TINY: dict[str, Any] = {"kernel": "tiny", "tile_m": 4, "tile_n": 4}
+
 #: A piece of the weights is copied by one warp, by four, and by two.
 _PACKED_TILES: list[dict[str, Any]] = [
     {"tile_m": 16, "tile_n": width, "warps_m": 1, "warps_n": 4} for width in (256, 64, 128)
@@ -92,6 +107,17 @@ VARIANTS = (
         step_bytes=32,
         lanes_m=4,
         store="direct",
+    ),
+    *_specialist(
+        "thin-fp32 thin-along-k thin-matrix-b thin-aligned", DType.fp32, "rc", _THIN | {"tile_m": 4}
+    ),
+    *_specialist(
+        "thin-fp64 thin-across-lines thin-matrix-a", DType.fp64, "cr", _THIN | {"down": True, "tile_n": 8}
+    ),
+    *_specialist("thin-unaligned", DType.fp32, "rr", _THIN | {"tile_m": 8}, aligned=False),
+    *_specialist("tiny-fp32 tiny-aligned", DType.fp32, "rr", _TINY),
+    *_specialist(
+        "tiny-fp64 tiny-unaligned", DType.fp64, "cc", _TINY | {"tile_m": 2, "tile_n": 2}, aligned=False
     ),
     *(
         variant

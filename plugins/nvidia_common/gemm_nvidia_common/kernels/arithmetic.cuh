@@ -67,6 +67,7 @@ INLINE uint4 shifted_vector(uint4 low, uint4 high, int offset) {
           __funnelshift_r(words[2], words[3], bits), __funnelshift_r(words[3], words[4], bits)};
 }
 
-// These two emit nothing. They keep the compiler from holding values in registers for later.
+// These emit nothing. They keep the compiler from holding values in registers for later.
 INLINE void hide_from_compiler(i64& value) { asm volatile("" : "+l"(value)); }
+INLINE void hide_from_compiler(int& value) { asm volatile("" : "+r"(value)); }
 INLINE void forget_loads() { asm volatile("" ::: "memory"); }

@@ -26,6 +26,7 @@ template <class Panel> class PanelCopier {
     from = input.data + tile.batch[0] * input.batch_bytes[0] + tile.batch[1] * input.batch_bytes[1] +
            (Panel::k_major ? line : k) * pitch + i64(Panel::k_major ? k : line) * element_bytes;
     lines_left = has_share() ? lines - line : 0;
+    if constexpr (is_turned) place = ptx::opaque(place), patch_gap = ptx::opaque(patch_rows * pitch);
   }
 
   // The step that is `ahead` of the first, of which `depth` elements lie inside K. `shift` is added to each address.
@@ -41,9 +42,12 @@ template <class Panel> class PanelCopier {
     }
   }
 
-  INLINE void copy_whole(SharedAddress stage, int copy, i64 shift = 0) const {
+  // A step's copies must be made in order.
+  INLINE void copy_whole(SharedAddress stage, int copy, i64 shift = 0) {
     const int line = Panel::k_major ? down(copy) : right(copy) / element_bytes;
-    if (line < lines_left) ptx::copy_async<size>(to(stage, copy), source(copy) + shift);
+    if (is_turned && copy % patches_across == 0) cursor = copy ? cursor + patch_gap : from + shift;
+    const u8* address = is_turned ? cursor + right(copy) : source(copy) + shift;
+    if (line < lines_left) ptx::copy_async<size>(to(stage, copy), address);
   }
 
   INLINE void advance() { from += step_bytes(); }
@@ -51,9 +55,13 @@ template <class Panel> class PanelCopier {
 
  private:
   const i64 pitch;
-  const u32 place;
+  u32 place;
   const u8* from;
   int lines_left;
+  // A turned panel has four times the copies. Left to itself, ptxas works out both addresses of each from nothing.
+  static constexpr bool is_turned = size < vector_bytes;
+  i64 patch_gap;
+  const u8* cursor;
 
   INLINE static int own_row() { return threadIdx.x / patch_copies; }
   INLINE static int own_element() { return threadIdx.x % patch_copies * (size / element_bytes); }
@@ -89,7 +97,7 @@ class CopierB {
     if constexpr (halves == 2) gate.copy_ragged(stage + PanelB::bytes, ahead, depth, to_up);
   }
 
-  INLINE void copy_whole(SharedAddress stage, int copy) const {
+  INLINE void copy_whole(SharedAddress stage, int copy) {
     const int half = copy / half_copies;
     gate.copy_whole(stage + half * PanelB::bytes, copy % half_copies, half * to_up);
   }

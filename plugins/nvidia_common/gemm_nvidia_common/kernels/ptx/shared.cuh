@@ -3,10 +3,11 @@
 #include "ptx/mbarrier.cuh"
 
 // The block's dynamic shared memory, aligned for the widest swizzle.
-INLINE SharedAddress shared_base() {
+template <class Element> INLINE Element* shared_array() {
   extern __shared__ __align__(1024) u8 dynamic_shared[];
-  return __cvta_generic_to_shared(dynamic_shared);
+  return reinterpret_cast<Element*>(dynamic_shared);
 }
+INLINE SharedAddress shared_base() { return __cvta_generic_to_shared(shared_array<u8>()); }
 
 constexpr int swizzle_bytes = 128;  // the widest
 
@@ -77,6 +78,8 @@ template <class Value> INLINE Value load_shared(SharedAddress from) {
     value = word;
   } else if constexpr (sizeof(Value) == 2) {
     asm volatile("ld.shared.b16 %0, [%1];" : "=h"(value) : "r"(from) : "memory");
+  } else if constexpr (is_same<Value, float>) {
+    asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(from) : "memory");
   } else if constexpr (sizeof(Value) == 4) {
     asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(from) : "memory");
   } else if constexpr (is_same<Value, double>) {

@@ -17,6 +17,9 @@ INLINE int lane() { return threadIdx.x % warp_threads; }
 // the value in a uniform register instead of working it out again at each use.
 INLINE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 
+// The same value, for a full warp. ptxas cannot see through the shuffle, and so keeps the value in a register.
+template <class Value> INLINE Value opaque(Value value) { return __shfl_sync(~0u, value, lane()); }
+
 // For a full warp. Every lane gets the same sum, added in the same order.
 template <class Value> INLINE Value warp_sum(Value value) {
 #pragma unroll

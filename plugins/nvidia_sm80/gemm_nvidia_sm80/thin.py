@@ -1,0 +1,288 @@
+"""The host's side of `thin.cu`: a matrix times a few vectors, in fp32 or fp64."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gemm import Layout, Spec, Unsupported
+from gemm.diagnostics import Tiling
+from gemm_kit import (
+    Address,
+    Launch,
+    Product,
+    Program,
+    Struct,
+    StructType,
+    batch_axes,
+    ceil_div,
+    epilogue_arguments,
+    epilogue_parameters,
+    k_ranges_argument,
+    kernel_name,
+    macros,
+    schedule_argument,
+    with_defaults,
+)
+from gemm_nvidia_common import Card, Design, filling_parts, lower_in_place
+from gemm_nvidia_sm80.config import Config, check_unused, require
+from gemm_nvidia_sm80.geometry import (
+    KERNELS,
+    MOST_REGISTERS,
+    SM_REGISTERS,
+    SM_THREADS,
+    VECTOR_BYTES,
+    WARP_THREADS,
+    starts_early,
+)
+from gemm_nvidia_sm80.lines import is_in_vectors, is_k_major
+
+_SOURCE = KERNELS / "thin.cu"
+_LINES, _ARGUMENTS = StructType(_SOURCE, "Lines"), StructType(_SOURCE, "Arguments")
+
+_VECTOR_COUNTS = (1, 2, 4, 8)
+_THREAD_COUNTS, _THREADS = (128, 256, 512), 256
+#: What a thread has in flight, and the least that neighbouring threads should read in one piece.
+_LOADS, _PIECE_BYTES = 8, 128
+#: The threads should fill the card so many times over.
+_WAVES = 2
+
+
+@dataclass(frozen=True)
+class Thin:
+    spec: Spec
+    config: Config
+    card: Card
+
+    @functools.cached_property
+    def sides(self) -> tuple[Layout, Layout]:
+        return _sides(self.spec, self.config.down)
+
+    @property
+    def itemsize(self) -> int:
+        return self.spec.a.dtype.itemsize
+
+    @property
+    def k_major(self) -> bool:
+        """Whether the matrix is read along K, and not across its lines."""
+        return is_k_major(self.sides[0])
+
+    @functools.cached_property
+    def run(self) -> int:
+        """The elements of the matrix that one load fetches."""
+        matrix = self.sides[0] if self.k_major else self.sides[0].transposed()
+        return VECTOR_BYTES // self.itemsize if is_in_vectors(matrix, self.itemsize) else 1
+
+    @property
+    def k_run(self) -> int:
+        return self.run if self.k_major else 1
+
+    @property
+    def own(self) -> tuple[int, int]:
+        """A thread's lines and vectors."""
+        config = self.config
+        return (config.tile_m, config.tile_n) if config.down else (config.tile_n, config.tile_m)
+
+    @property
+    def tile_lines(self) -> int:
+        return self.config.threads // self.config.team * self.own[0]
+
+    @property
+    def step_k(self) -> int:
+        return self.config.team * self.config.stages * self.k_run
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Tiles along the matrix's lines, and along the vectors."""
+        matrix, vectors = self.sides
+        return ceil_div(matrix.rows, self.tile_lines), ceil_div(vectors.rows, self.own[1])
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self.grid) * math.prod(self.spec.batch) * self.config.parts
+
+    @property
+    def shared_bytes(self) -> int:
+        """The sums of each warp of a team."""
+        config = self.config
+        shares = ceil_div(config.team, WARP_THREADS) if self.k_major else config.threads // WARP_THREADS
+        return min(shares, config.team) * self.tile_lines * self.own[1] * self.itemsize
+
+    @property
+    def registers(self) -> int:
+        """What a thread needs, if it is not to spill."""
+        (lines, vectors), words = self.own, self.itemsize // 4
+        values = lines * vectors + (lines + vectors) * self.config.stages * self.k_run
+        return words * values + 2 * (lines + vectors) + 32
+
+    def check(self) -> None:
+        config, (lines, vectors) = self.config, self.own
+        require(vectors in _VECTOR_COUNTS, "a thread of the thin kernel has 1, 2, 4 or 8 vectors")
+        require(lines in (1, 2, 4, 8), "a thread of the thin kernel has 1, 2, 4 or 8 lines")
+        require(self.k_major or lines >= self.run, f"a thread reads {self.run} lines at once")
+        require(config.threads in _THREAD_COUNTS, "threads is 128, 256 or 512")
+        require(config.team > 0 and config.threads % config.team == 0, "team divides threads")
+        require(1 <= config.stages <= 16, "stages is 1 to 16")
+        require(
+            self.registers <= min(MOST_REGISTERS, SM_REGISTERS // config.threads),
+            f"a thread would need {self.registers} registers",
+        )
+        require(self.shared_bytes <= self.card.shared_budget(1), "the sums do not fit in shared memory")
+        steps = ceil_div(self.spec.k, self.step_k)
+        require(config.parts >= 1, "parts is at least 1")
+        require(
+            not steps or config.parts <= steps, f"K = {self.spec.k} is too short for {config.parts} parts"
+        )
+
+
+def suits(spec: Spec) -> bool:
+    """With more vectors, the arithmetic outweighs the memory, and tiles do that better."""
+    return min(spec.m, spec.n) <= _VECTOR_COUNTS[-1]
+
+
+def configs(spec: Spec, card: Card, fixed: Mapping[str, Any]) -> Iterator[Config]:
+    """The rule's choice, and then its neighbours."""
+    check_unused(fixed, "thin", ("down", "threads", "stages", "team", "parts"))
+    yield (best := _completed(spec, card, fixed).config)
+    for team in () if "team" in fixed else (best.team // 2, best.team * 2):
+        with contextlib.suppress(Unsupported):
+            yield _completed(spec, card, {**fixed, "team": team}).config
+
+
+def choices(spec: Spec) -> Iterator[dict[str, Any]]:
+    """Any team, and any number of parts above one, has the same kernel."""
+    for down, vectors, parts in itertools.product({False, spec.m > 1}, _VECTOR_COUNTS, (1, 2)):
+        yield {"down": down, "tile_n" if down else "tile_m": vectors, "parts": parts, "team": 16}
+
+
+def design(spec: Spec, config: Config, card: Card) -> Design:
+    thin, lowered = Thin(spec, config, card), lower_in_place(spec, config.parts)
+    tile = (thin.tile_lines, config.tile_n) if config.down else (config.tile_m, thin.tile_lines)
+    launch = functools.partial(_launch, thin, lowered.product)
+    taken = {
+        "thin-along-k" if thin.k_major else "thin-across-lines": True,
+        "thin-matrix-a" if config.down else "thin-matrix-b": True,
+        "thin-aligned" if thin.run > 1 else "thin-unaligned": True,
+        f"thin-{spec.a.dtype}": True,
+    }
+    return Design(
+        _name(thin, lowered.product.spec),
+        lowered.launches(spec, card.target, launch, starts_early(config, card)),
+        lowered.variants(taken),
+        lowered.scratch_bytes,
+        Tiling((*tile, thin.step_k), thin.blocks, card.sm_count * _blocks_per_sm(thin), config.parts),
+    )
+
+
+def _completed(spec: Spec, card: Card, fixed: Mapping[str, Any]) -> Thin:
+    """Fill in the fields that are not given, and check the whole."""
+    draft = {"tile_m": 1, "tile_n": 1, "down": spec.m > spec.n, "threads": _THREADS, "team": 1}
+    thin = Thin(spec, Config(**{**draft, **fixed, "kernel": "thin"}), card)
+    lines_field, vectors_field = ("tile_m", "tile_n") if thin.config.down else ("tile_n", "tile_m")
+    vectors = fixed.get(vectors_field, min(_power_of_two(thin.sides[1].rows), _VECTOR_COUNTS[-1]))
+    # The more lines a thread has, the fewer times the vectors are loaded.
+    lines = (2 if vectors == 1 else 4) if thin.k_major else max(thin.run, 4 * (thin.run == 1))
+    thin = with_defaults(thin, fixed, **{lines_field: lines, vectors_field: vectors})
+    loads_at_each_k = max(1, thin.own[0] * thin.k_run // thin.run)
+    loads = _LOADS * (2 if thin.run == 1 else 1)
+    thin = with_defaults(thin, fixed, stages=max(1, min(loads // loads_at_each_k, 32 // max(1, vectors))))
+    with_defaults(thin, {}, team=1, parts=1).check()
+    thin = with_defaults(thin, fixed, team=_team(thin))
+    with_defaults(thin, {}, parts=1).check()
+    thin = with_defaults(thin, fixed, parts=_parts(thin))
+    thin.check()
+    return thin
+
+
+def _team(thin: Thin) -> int:
+    """The least that fills the card with threads, as long as K has work for all and reads stay in pieces."""
+    config, (matrix, vectors) = thin.config, thin.sides
+    line_groups = ceil_div(matrix.rows, thin.own[0])
+    teams = line_groups * ceil_div(vectors.rows, thin.own[1]) * math.prod(thin.spec.batch)
+    team = _power_of_two(ceil_div(_WAVES * thin.card.sm_count * _blocks_per_sm(thin) * config.threads, teams))
+    team = min(team, _power_of_two(ceil_div(thin.spec.k, config.stages * thin.k_run)))
+    piece = _PIECE_BYTES // (thin.run * thin.itemsize)
+    if thin.k_major:
+        team = max(team, min(piece, _power_of_two(thin.spec.k // thin.run // 2)))
+    else:
+        team = min(team, config.threads // piece)
+    return min(max(team, config.threads // _power_of_two(line_groups)), config.threads)
+
+
+def _parts(thin: Thin) -> int:
+    spec = thin.spec
+    room = thin.card.sm_count * _blocks_per_sm(thin) // max(1, thin.blocks)
+    if spec.batch or 2 * thin.blocks > thin.card.sm_count:
+        return 1
+    return max(1, int(filling_parts(spec.m, spec.n, thin.itemsize, spec.k // thin.step_k, room)))
+
+
+def _blocks_per_sm(thin: Thin) -> int:
+    return min(SM_THREADS, SM_REGISTERS // thin.registers) // thin.config.threads
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(0, least - 1).bit_length()
+
+
+def _sides(spec: Spec, matrix_is_a: bool) -> tuple[Layout, Layout]:
+    """The matrix and the vectors, each with its lines as rows."""
+    a, b = spec.a.layout, spec.b.layout.transposed()
+    return (a, b) if matrix_is_a else (b, a)
+
+
+def _name(thin: Thin, spec: Spec) -> str:
+    """The tile is a thread's. The vectors count as K-major, as any strides take the same path."""
+    config = thin.config
+    orders = (thin.k_major, True) if config.down else (True, thin.k_major)
+    tile = (config.tile_m, config.tile_n, config.stages * thin.k_run)
+    return kernel_name("sm80", spec, orders, tile, "thin", "unaligned" * (thin.run == 1))
+
+
+def _launch(thin: Thin, product: Product) -> Launch:
+    config, spec = thin.config, product.spec
+    (matrix, vectors), slots = _sides(spec, config.down), "ab" if config.down else "ba"
+    arguments = _ARGUMENTS(
+        matrix=_lines(matrix, product.addresses[slots[0]]),
+        vectors=_lines(vectors, product.addresses[slots[1]]),
+        epilogue=epilogue_arguments(product),
+        # Tiles with the same lines run together, and share them in L2.
+        schedule=schedule_argument(*thin.grid, spec.batch, thin.grid[1], runs_down=True),
+        k=spec.k,
+        ranges=k_ranges_argument(ceil_div(spec.k, thin.step_k), config.parts),
+        team_bits=config.team.bit_length() - 1,
+    )
+    values = {
+        "THREADS": config.threads,
+        "MATRIX_IS_A": config.down,
+        "K_MAJOR": thin.k_major,
+        "OWN_LINES": thin.own[0],
+        "VECTORS": thin.own[1],
+        "RUN": thin.run,
+        "K_RUNS": config.stages,
+        "VECTORS_IN_RUNS": thin.k_run > 1 and is_in_vectors(vectors, thin.itemsize),
+    }
+    parameters = macros(values) | epilogue_parameters(spec, in_pairs=False)
+    return Launch(
+        Program.of(_SOURCE, _name(thin, spec), thin.card.target, parameters),
+        grid=(thin.blocks, 1, 1),
+        block=(config.threads, 1, 1),
+        arguments=(arguments,),
+        shared_bytes=thin.shared_bytes,
+    )
+
+
+def _lines(layout: Layout, address: Address) -> Struct:
+    *batch, line_stride, k_stride = layout.strides
+    return _LINES(
+        data=address,
+        batch_strides=batch_axes(tuple(batch), 0),
+        line_stride=line_stride,
+        k_stride=k_stride,
+        count=layout.rows,
+    )
