@@ -226,6 +226,10 @@ def test_sharded_arrays_give_the_whole_gradient():
         for at in range(3):
             found = [jax.jit(jax.grad(lambda *xs: f(*xs).sum(), at))(x, w, bias) for f in layers]
             assert found[0].any() and found[0].tolist() == found[1].tolist() == found[2].tolist()
+        with jax.set_mesh(jax.make_mesh((2,), ("typed",))):
+            x = jax.device_put(np.asarray(x), P("typed"))
+            found = [jax.grad(lambda x: f(x, w, bias).sum())(x) for f in (theirs, jax.jit(ours))]
+        assert found[0].tolist() == found[1].tolist()
     """
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", script], check=True, env=environment)

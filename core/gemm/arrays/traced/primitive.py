@@ -24,6 +24,7 @@ Arrays = Mapping[str, Any]
 
 #: Its parameters are `names`, which gives the role of each operand, and `settings`.
 PRODUCT = Primitive("gemm")
+_WHOLE = jax.sharding.PartitionSpec()
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,9 @@ def product(arrays: Arrays, settings: Settings) -> Any:
 
 
 def bind(arrays: Arrays, settings: Settings) -> Any:
-    return PRODUCT.bind(*_varying_alike(list(arrays.values())), names=tuple(arrays), settings=settings)
+    return PRODUCT.bind(
+        *_varying_alike([*map(_gathered, arrays.values())]), names=tuple(arrays), settings=settings
+    )
 
 
 def operands_of(arrays: Arrays) -> dict[str, Operand]:
@@ -73,6 +76,12 @@ def problem_of(arrays: Arrays, settings: Settings) -> Problem:
     return problem
 
 
+def _gathered(array: Any) -> Any:
+    """A kernel needs whole matrices. XLA sees to that by itself, unless the array's type has a sharding."""
+    sharding = jax.typeof(array).sharding
+    return jax.reshard(array, sharding.update(spec=_WHOLE)) if any(sharding.spec) else array
+
+
 def _varying_alike(arrays: Sequence[Any]) -> list[Any]:
     """Under `shard_map`, each must vary over every mesh axis that any does, for its gradient to be summed."""
     own = [jax.typeof(array).manual_axis_type.varying for array in arrays]
@@ -84,7 +93,7 @@ def _varying_alike(arrays: Sequence[Any]) -> list[Any]:
 
 def _result_type(*types: Any, names: tuple[str, ...], settings: Settings) -> Any:
     problem = problem_of(dict(zip(names, types, strict=True)), settings)
-    whole = types[0].sharding.update(spec=jax.sharding.PartitionSpec())
+    whole = types[0].sharding.update(spec=_WHOLE)
     return types[0].update(problem.result_shape, problem.spec.d.dtype.numpy, False, sharding=whole)
 
 
