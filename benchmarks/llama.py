@@ -28,7 +28,7 @@ def prefill(model, tokens):
     return lambda: model(tokens, logits_to_keep=1).logits
 
 
-def decode(model, tokens):
+def decode(model, tokens, output="logits"):
     """One step, which then forgets its token, so that it can be repeated."""
     cache = model(tokens[:, :-1], logits_to_keep=1).past_key_values
     kept = [(layer, layer.keys, layer.values) for layer in cache.layers]
@@ -36,7 +36,7 @@ def decode(model, tokens):
     def step():
         for layer, keys, values in kept:
             layer.keys, layer.values = keys, values
-        return model(tokens[:, -1:], past_key_values=cache).logits
+        return model(tokens[:, -1:], past_key_values=cache)[output]
 
     return step
 

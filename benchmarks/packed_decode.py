@@ -14,16 +14,7 @@ SHARE = 2**-5
 
 
 def step_of(model, tokens):
-    """It then forgets its token, so that it can be repeated."""
-    cache = model(tokens[:, :-1]).past_key_values
-    kept = [(layer, layer.keys, layer.values) for layer in cache.layers]
-
-    def step():
-        for layer, keys, values in kept:
-            layer.keys, layer.values = keys, values
-        return model(tokens[:, -1:], past_key_values=cache).last_hidden_state
-
-    return step
+    return llama.decode(model, tokens, "last_hidden_state")
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch._functorch import config as functorch_config
 from torch.utils.flop_counter import FlopCounterMode
@@ -170,13 +171,16 @@ def test_bad_requests_and_inputs_are_refused():
             layer()(x)
 
 
+def with_experts(device):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 128, "num_experts": 3, "num_hidden_layers": 1}
+    config = transformers.Qwen3MoeConfig(vocab_size=9, num_experts_per_tok=2, **sizes)
+    return transformers.Qwen3MoeModel(config).to(device, torch.bfloat16)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.slow_unless(lambda: False)
 def test_experts_multiply_in_fp8(device):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 256, "moe_intermediate_size": 128, "num_experts": 3, "num_hidden_layers": 1}
-    config = transformers.Qwen3MoeConfig(vocab_size=9, num_experts_per_tok=1, **sizes)
-    model = gemm.torch.convert(transformers.Qwen3MoeModel(config).to(device, torch.bfloat16), weights="fp8")
+    model = gemm.torch.convert(with_experts(device), weights="fp8")
     experts, x = model.layers[0].mlp.experts, rows(6, 256, device=device).requires_grad_()
     chosen = torch.tensor([2, 0, 2, 2, 0, 2], device=device)
     y = experts(x, chosen[:, None], torch.ones(6, 1, device=device))
@@ -211,6 +215,42 @@ def test_the_fp8_layers_of_transformers_run_on_gemm(device):
     module.activation_scheme = "static"
     with pytest.raises(gemm.Unsupported, match="fixed scale"):
         module(x)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+@pytest.mark.slow_unless(lambda compiler: compiler is None)
+def test_the_fp8_experts_of_transformers_run_on_gemm(device, compiler):
+    library = pytest.importorskip("transformers.integrations.finegrained_fp8")
+    ours = with_experts(device)
+    theirs = copy.deepcopy(ours)
+    settings = transformers.FineGrainedFP8Config()
+    library.replace_with_fp8_linear(theirs, quantization_config=settings, pre_quantized=True)
+    module, state = theirs.layers[0].mlp.experts, {}
+    for name, weight in ours.layers[0].mlp.experts.state_dict().items():
+        state[name], scale = gemm.quantize(weight, (128, 128))
+        state[f"{name}_scale_inv"] = scale.array
+    module.load_state_dict(state, assign=True)
+    gemm.torch.convert(module, batch_invariant=True)
+    packed = gemm.torch.convert(ours, weights="fp8").layers[0].mlp.experts
+
+    x, weights = (
+        rows(6, 256, device=device).requires_grad_(),
+        torch.rand(6, 2, device=device, requires_grad=True),
+    )
+    choices = torch.tensor([[2, 0], [0, 2], [2, 3]] * 2, device=device)
+    run = torch.compile(module, backend=compiler, fullgraph=True) if compiler else module
+    found, wanted = (
+        (y := one(x, choices, weights), *torch.autograd.grad(y.square().sum(), (x, weights)))
+        for one in (run, packed)
+    )
+    for got, exact in zip(found, wanted, strict=True):
+        assert (got - exact).norm() < 0.01 * exact.norm()
+    assert module.state_dict().keys() == state.keys()
+
+    module.config._experts_implementation = "deepgemm"
+    with pytest.raises(gemm.Unsupported, match="implementation is deepgemm"):
+        module(x, choices, weights)
 
 
 @pytest.mark.parametrize("is_trained", [False, True])

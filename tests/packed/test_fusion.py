@@ -73,7 +73,7 @@ def test_in_inference_a_layer_of_experts_is_five_launches():
 @pytest.mark.parametrize("router", ["backend", "pytorch"])
 def test_experts_have_two_gradients_and_ignore_a_choice_that_names_none(kind, router, monkeypatch):
     if router == "pytorch":
-        monkeypatch.setattr("gemm.torch.packed_layers.router_of", lambda *_: None)
+        monkeypatch.setattr("gemm.torch.transformers_experts._is_in_units", lambda *_: False)
     monkeypatch.setattr("gemm.torch.quantizers._ELEMENTS_AT_ONCE", 3 * 64 * 96)  # of four experts
     ours, stock = (x.experts for x in mlps(kind))
     leaves = x, weights = torch.randn(5, 64, requires_grad=True), torch.rand(5, 2, requires_grad=True)
@@ -101,6 +101,13 @@ def test_experts_keep_their_hooks_and_their_mode():
     mlp(x)
     assert calls == [1]
     assert not mlp.experts.training
+
+
+def test_experts_whose_class_has_a_forward_of_its_own_stay_dense():
+    model = language_model("mixtral")
+    experts = model.model.layers[0].mlp.experts
+    experts.__class__ = type("Own", (type(experts),), {"forward": lambda self, x, *_: x})
+    assert gemm.torch.convert(model, weights="int4").model.layers[0].mlp.experts is experts
 
 
 @pytest.mark.gpu

@@ -130,6 +130,10 @@ def _replacements() -> dict[type, type[nn.Module]]:
         from gemm.torch.fp8_linear import FP8Linear
 
         found[library.FP8Linear] = FP8Linear
+        if hasattr(library, "FP8Experts"):  # since version 5
+            from gemm.torch.fp8_experts import FP8Experts
+
+            found[library.FP8Experts] = FP8Experts
     return found
 
 
@@ -204,13 +208,14 @@ def _unlike(layers: list[PackedLinear]) -> Iterable[PackedLinear]:
 def warm(model: nn.Module, max_rows: int) -> list[str]:
     """`gemm.warm` for each converted layer and fused gate, on dense inputs of up to `max_rows` tokens."""
     layers, packed = _layers(model), [x for x in model.modules() if isinstance(x, PackedLinear)]
-    in_fp8 = {(x.weight.shape, x.weight.device, x.bias is None): x for x in _quantizing(model)}
+    linears: list[Any] = [x for x in _quantizing(model) if isinstance(x, nn.Linear)]
+    in_fp8 = {(x.weight.shape, x.weight.device, x.bias is None): x for x in linears}
     if not layers and not packed and not in_fp8:
         raise InvalidInput("the model has no converted layer; call gemm.torch.convert first")
     if not isinstance(max_rows, int) or max_rows < 1:
         raise InvalidInput(f"max_rows must be a whole number of at least 1, not {max_rows!r}")
     names: dict[tuple[Any, ...], list[str]] = {}
-    dtypes = (x.dtype for name, x in model.named_parameters() if not name.endswith("weight_scale_inv"))
+    dtypes = (x.dtype for name, x in model.named_parameters() if not name.endswith("_scale_inv"))
     dtype = next((x for x in dtypes if x.is_floating_point and x.itemsize > 1), torch.bfloat16)
     with torch.no_grad():
         for key, x in in_fp8.items():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from transformers.integrations import finegrained_fp8
@@ -32,15 +34,19 @@ class FP8Linear(QuantizingLayer, finegrained_fp8.FP8Linear):
         return Weight(self.weight.detach(), self.weight_scale_inv.detach().float())
 
     def _reason_to_hand_over(self) -> str | None:
-        weight = self.weight
         if not is_defined_in(finegrained_fp8.FP8Linear.forward, finegrained_fp8.__name__):
             return "FP8Linear.forward has been replaced"
-        if weight.dtype != torch.float8_e4m3fn or tuple(self.block_size or ()) != SQUARE_BLOCK:
-            return "the weight is not e4m3 in blocks of 128 by 128"
-        if self.activation_scheme != "dynamic":
-            return "the input has a fixed scale"
-        if type(weight) is not torch.nn.Parameter:
-            return f"the weight is a {type(weight).__name__}"
-        if not multiplies_fp8_blocks(weight.device, self.backend):
-            return f"no backend multiplies block-scaled FP8 on {weight.device}"
-        return None
+        return reason_to_leave(self, self.weight)
+
+
+def reason_to_leave(module: Any, weight: Tensor) -> str | None:
+    """Why gemm does not multiply by that weight of one of the library's FP8 modules."""
+    if weight.dtype != torch.float8_e4m3fn or tuple(module.block_size or ()) != SQUARE_BLOCK:
+        return "the weight is not e4m3 in blocks of 128 by 128"
+    if module.activation_scheme != "dynamic":
+        return "the input has a fixed scale"
+    if type(weight) is not torch.nn.Parameter:
+        return f"the weight is a {type(weight).__name__}"
+    if not multiplies_fp8_blocks(weight.device, module.backend):
+        return f"no backend multiplies block-scaled FP8 on {weight.device}"
+    return None

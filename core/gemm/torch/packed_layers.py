@@ -25,12 +25,11 @@ from gemm.runtime.call import Call
 from gemm.runtime.dispatch import packing_on
 from gemm.runtime.libraries import to_numpy
 from gemm.torch import calls, packed_gate, quantized
-from gemm.torch.experts import layer_around
 from gemm.torch.layers import linear, result_of
 from gemm.torch.packed import are_values_loaded, tensor_on
 from gemm.torch.repeats import is_under_a_mode
 from gemm.torch.routes import multiplies_fp8_blocks
-from gemm.torch.transformers_experts import known_gate, router_of, weights_beside
+from gemm.torch.transformers_experts import forward_around, known_gate
 
 
 class PackedModule(nn.Module):
@@ -219,10 +218,8 @@ class PackedExperts(PackedModule):
         self.stock = stock
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        x = calls.lowered(hidden_states)
-        routed = self.count, x, top_k_index, weights_beside(x.dtype, top_k_weights)
-        router = router_of(*routed, self.batch_invariant, self.backend)
-        return layer_around(self._of_rows, *routed, router).to(hidden_states.dtype)
+        arguments = hidden_states, top_k_index, top_k_weights
+        return forward_around(self._of_rows, self.count, arguments, self.batch_invariant, self.backend)
 
     def _of_rows(self, rows: Tensor, ends: Tensor) -> Tensor:
         return self._grouped(self._gated(rows, ends), "down_proj", ends)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from gemm.errors import InvalidInput
 from gemm.formats import packed_format
 from gemm.packed import Packed, pack
+from gemm.torch import transformers_experts
 from gemm.torch.layers import Linear
 from gemm.torch.packed_layers import (
     PackedExperts,
@@ -82,7 +83,7 @@ def places_in(model: nn.Module) -> Iterator[Place]:
 
 def _are_stock_experts(module: nn.Module) -> bool:
     """With the interface through which `transformers` lets another implementation compute them."""
-    if not hasattr(module, "_apply_gate") or getattr(module, "has_post_expert_norm", False):
+    if not transformers_experts.is_stock(module) or getattr(module, "has_post_expert_norm", False):
         return False
     return {"gate_up_proj", "down_proj"} <= module.state_dict().keys() <= _OF_EXPERTS
 

@@ -7,6 +7,7 @@ import importlib
 import inspect
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,8 @@ from gemm.runtime import dispatch
 from gemm.runtime.call import Options
 from gemm.runtime.problem import folded_problem
 from gemm.runtime.registry import find_backend
-from gemm.torch.experts import Projection, experts_layer
+from gemm.torch.calls import lowered
+from gemm.torch.experts import Projection, experts_layer, layer_around
 from gemm.torch.handover import is_defined_in, may_be_stored, overriding_mode
 from gemm.torch.mlp_recognition import gate_of_activation
 from gemm.torch.obstacles import obstacle, refuse_handover
@@ -31,7 +33,7 @@ NAME = "gemm"
 
 _LIBRARY = "transformers.integrations.moe"
 #: The implementations that `convert` replaces. Any other is somebody's considered choice.
-_STOCK = (None, "auto", "eager", "grouped_mm", "batched_mm")
+STOCK = (None, "auto", "eager", "grouped_mm", "batched_mm")
 _NEEDS = frozenset({"grouped", "grouped_k", "routing", "bias"})
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _PLAIN = (Tensor, nn.Parameter)
@@ -65,7 +67,7 @@ def select(model: nn.Module, batch_invariant: bool, backend: str | None) -> None
         config: Any = modules[0].config
         stock = getattr(config, "_experts_implementation", None)
         stock = getattr(modules[0], "_gemm", _DEFAULT).stock if stock == NAME else stock
-        if stock not in _STOCK or not all(map(_asks_the_registry, modules)):
+        if stock not in STOCK or not all(map(_asks_the_registry, modules)):
             continue
         choice = _registered(stock, batch_invariant, backend)
         if config._experts_implementation == NAME or any(_takes(one, choice) for one in modules):
@@ -98,28 +100,40 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     if gate not in features or "gate_gradient" not in features:
         gate = module._apply_gate if getattr(module, "has_gate", True) else module.act_fn
     up, down = projections
-    x, weights = hidden_states.to(dtype), weights_beside(dtype, top_k_weights)
+    x, weights = hidden_states.to(dtype), _weights_beside(dtype, top_k_weights)
     result = experts_layer(
         x, top_k_index, weights, up, down, gate, choice.batch_invariant, backend, "gathered" in features
     )
     return result.to(hidden_states.dtype)
 
 
-def weights_beside(dtype: torch.dtype, weights: Tensor) -> Tensor:
+def forward_around(
+    experts: Callable[[Tensor, Tensor], Tensor],
+    count: int,
+    arguments: tuple[Tensor, Tensor, Tensor],
+    batch_invariant: bool,
+    backend: str | None,
+) -> Tensor:
+    """`forward` of those arguments, for experts that are a function of the pairs' rows and the offsets."""
+    hidden_states, choices, weights = arguments
+    x = lowered(hidden_states)
+    weights = _weights_beside(x.dtype, weights)
+    is_plain = not _obstacle(x.device, x.shape[-1], x, choices, weights) and choices.numel() > 0
+    router = ""
+    if is_plain and _is_in_units(x.shape[1], x.dtype):
+        router, _, _ = _backend_for(x.dtype, x.device, count, batch_invariant, backend)
+    return layer_around(experts, count, x, choices, weights, router or None).to(hidden_states.dtype)
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Whether its class leaves the computing to whichever implementation its config names."""
+    return is_defined_in(type(module).forward, _LIBRARY)
+
+
+def _weights_beside(dtype: torch.dtype, weights: Tensor) -> Tensor:
     """The pairs' weights, in a type that a backend takes beside rows of that one."""
     is_taken = weights.dtype in (dtype, torch.float32)
     return weights if is_taken else weights.to(torch.promote_types(dtype, torch.float32))
-
-
-def router_of(
-    count: int, x: Tensor, choices: Tensor, weights: Tensor, batch_invariant: bool, backend: str | None
-) -> str | None:
-    """The backend that can route this call among so many experts, if there is one."""
-    if _obstacle(x.device, x.shape[-1], x, choices, weights) or choices.numel() == 0:
-        return None
-    if not _is_in_units(x.shape[1], x.dtype):
-        return None
-    return _backend_for(x.dtype, x.device, count, batch_invariant, backend)[0] or None
 
 
 def _registry() -> Any:
@@ -133,10 +147,10 @@ def _registered(*fields: Any) -> _Choice:
 
 def _asks_the_registry(module: nn.Module) -> bool:
     """FP8 experts look the same config's name up in a registry of their own, which does not have gemm's."""
-    own = type(module).forward
-    if not is_defined_in(own, _LIBRARY):
+    if not is_stock(module):
         return False
-    return inspect.getclosurevars(own).nonlocals.get("experts_interface", _registry()) is _registry()
+    known = inspect.getclosurevars(type(module).forward).nonlocals
+    return known.get("experts_interface", _registry()) is _registry()
 
 
 def _takes(module: nn.Module, choice: _Choice) -> bool:
