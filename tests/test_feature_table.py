@@ -14,7 +14,7 @@ ROWS = {
     "FP8, int8 and tf32": {DType.e4m3, DType.e5m2, "mixed_fp8", DType.int8, "wide_int8", "tf32"},
     "True fp32 and fp64": {DType.fp32, DType.fp64},
     "Bias, C, scales and activations": {"bias", "c", "scale", "relu", "relu2", "gelu", "gelu_tanh", "silu"},
-    "Gates and their gradients": {"swiglu", "geglu", "separate_up", "gate_gradient"},
+    "Gates and their gradients": {"swiglu", "geglu", "geglu_tanh", "separate_up", "gate_gradient"},
     "Block-scaled FP8": {DType.e4m3, "block_scale"},
     "Packed weights beside fp16 or bf16": {
         (a, b) for a in ("fp16", "bf16") for b in ("int4", "fp8", "mxfp8", "mxfp4", "nvfp4")

@@ -52,7 +52,7 @@ def matmul(
     Args:
         c: Broadcasts to the result. `beta` defaults to 1 with it, and at 0 it is not read.
         bias: N elements, added to each row.
-        activation: "swiglu" and "geglu" are gates. `b`, `c`, `bias` and `scale_b` then have 2N columns: the
+        activation: With a gate, such as "swiglu", `b`, `c`, `bias` and `scale_b` have 2N columns: the
             gate's, and then the up projection's.
         scale_a, scale_b: One value, one for each row of `a` or column of `b`, or a `Scale` of blocks.
         out: Takes the result. It may be `c`, and may overlap no other input.

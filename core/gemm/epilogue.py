@@ -140,17 +140,19 @@ UPSTREAM = Variable("upstream")
 
 #: The usual form of "gelu_tanh" has (1 + tanh(√(2/π)·t)) / 2, which is the sigmoid of this times t.
 _TANH_GAIN = math.sqrt(8 / math.pi)
+_GELU_TANH = Z * sigmoid(Z * (Z * Z * (0.044715 * _TANH_GAIN) + _TANH_GAIN))
 
-Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "relu2", "swiglu", "geglu"]
+Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "relu2", "swiglu", "geglu", "geglu_tanh"]
 
 FORMULAS: Mapping[Activation, Expression] = {
     "relu": relu(Z),
     "gelu": Z * normal_cdf(Z),
-    "gelu_tanh": Z * sigmoid(Z * (Z * Z * (0.044715 * _TANH_GAIN) + _TANH_GAIN)),
+    "gelu_tanh": _GELU_TANH,
     "silu": Z * sigmoid(Z),
     "relu2": relu(Z) * relu(Z),
     "swiglu": Z * sigmoid(Z) * UP,
     "geglu": Z * normal_cdf(Z) * UP,
+    "geglu_tanh": _GELU_TANH * UP,
 }
 
 #: Those that make one column of D from two, and those that take each element alone.

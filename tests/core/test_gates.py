@@ -23,6 +23,7 @@ INF, NAN = np.inf, np.nan
 FIRST_FACTORS = {
     "swiglu": lambda z: z / (1 + np.exp(-z)),
     "geglu": np.vectorize(lambda z: z * math.erfc(-z / math.sqrt(2)) / 2, otypes=[float]),
+    "geglu_tanh": lambda z: z / (1 + np.exp(-math.sqrt(8 / math.pi) * (z + 0.044715 * z**3))),
 }
 
 

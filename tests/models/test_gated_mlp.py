@@ -18,7 +18,7 @@ import gemm.torch  # noqa: E402
 from gemm.runtime.registry import find_backend  # noqa: E402
 from gemm.torch import mlp, routes  # noqa: E402
 
-ACTIVATIONS = {"swiglu": functional.silu, "geglu": functional.gelu}
+ACTIVATIONS = {"swiglu": functional.silu, "geglu": functional.gelu, "geglu_tanh": nn.GELU("tanh")}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -83,7 +83,7 @@ def test_a_gated_matmul_compiles_for_any_size_and_is_counted_in_full():
     assert counter.get_total_flops() == 2 * 6 * 10 * 5
 
 
-@pytest.mark.parametrize("act", ["silu", "swish", "gelu"])
+@pytest.mark.parametrize("act", ["silu", "swish", "gelu", "gelu_pytorch_tanh"])
 @pytest.mark.parametrize("lines", [(2, 3), (), (0,)])
 def test_a_converted_mlp_and_its_gradients_are_stocks(act, lines):
     modules, x = both(stock_mlp(act, bias=act != "swish")), random(*lines, 6)
@@ -106,6 +106,15 @@ def test_the_gate_is_part_of_a_product_in_both_passes_and_no_parameter_changes(d
     )
     assert isinstance(module, llama.LlamaMLP)
     assert type(module).__name__ == "LlamaMLP"
+
+
+def test_a_gelu_is_fused_in_the_form_that_it_has_now():
+    modules, x = both(stock_mlp()), random(4, 6)
+    for form in ("tanh", "none"):
+        for module in modules:
+            module.act_fn = nn.GELU(form)
+        assert "gate" in operators_of(modules[0], x)
+        assert_alike(modules, x)
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
@@ -155,7 +164,7 @@ def test_the_halves_may_be_unlike_or_the_same(alter, act):
     assert_alike(modules, random(2, 3, 6))
 
 
-@pytest.mark.parametrize("act", ["silu", "gelu"])
+@pytest.mark.parametrize("act", ["silu", "gelu", "gelu_pytorch_tanh"])
 def test_second_batched_and_forward_mode_gradients_are_stocks(act):
     def gradients(module, x):
         tensors = [x, *module.parameters()]
@@ -276,7 +285,6 @@ def with_adapter(module):
         lambda m: setattr(m.act_fn, "forward", torch.tanh),
         with_adapter,
         lambda m: nn.utils.parametrizations.weight_norm(m.gate_proj),
-        lambda m: setattr(m, "act_fn", nn.GELU("tanh")),
         lambda m: setattr(m, "act_fn", nn.ReLU()),
         with_own_class,
     ],

@@ -111,7 +111,9 @@ def test_separate_halves_give_the_gate_and_its_saved_arguments(path, device):
         assert verdict, str(verdict)
 
 
-@pytest.mark.parametrize("activation", ["swiglu", pytest.param("geglu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "activation", ["swiglu", *(pytest.param(x, marks=pytest.mark.slow) for x in ("geglu", "geglu_tanh"))]
+)
 @on_every_path("sm80", "sm90")
 def test_the_gradient_writes_both_halves(path, device, activation):
     product = Product(path, device)

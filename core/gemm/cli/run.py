@@ -82,8 +82,8 @@ def run(
 ) -> None:
     """Multiply files or random data, verify the result, and report.
 
-    Computes activation(alpha * A @ B + beta * C + bias), with A and B times any scales. For swiglu and
-    geglu, B has 2N columns. Files are .npy, .npz or .safetensors. A named backend is emulated on the CPU
+    Computes activation(alpha * A @ B + beta * C + bias), with A and B times any scales. For a gate, such
+    as swiglu, B has 2N columns. Files are .npy, .npz or .safetensors. A named backend is emulated on the CPU
     when its hardware is absent.
 
     \b

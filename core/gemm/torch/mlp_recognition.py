@@ -21,6 +21,7 @@ _GATES: dict[tuple[str, str], Activation] = {
     ("torch.nn.modules.activation", "GELU"): "geglu",
     ("transformers.activations", "SiLUActivation"): "swiglu",
     ("transformers.activations", "GELUActivation"): "geglu",
+    ("transformers.activations", "GELUTanh"): "geglu_tanh",
 }
 _STOCK_GELU = torch._C._nn.gelu
 
@@ -94,10 +95,11 @@ def gate_of_activation(activation: nn.Module) -> Activation | None:
     """The gate that has this activation, if nothing would miss a call of it."""
     if _is_intercepted(activation) or _has_global_hooks():
         return None
-    if isinstance(activation, nn.GELU) and activation.approximate != "none":
-        return None
     kind = type(activation)
-    return None if _is_patched(kind) else _GATES.get((kind.__module__, kind.__name__))
+    gate = None if _is_patched(kind) else _GATES.get((kind.__module__, kind.__name__))
+    if gate and isinstance(activation, nn.GELU) and activation.approximate != "none":
+        return "geglu_tanh" if activation.approximate == "tanh" else None
+    return gate
 
 
 def _is_intercepted(module: nn.Module) -> bool:
