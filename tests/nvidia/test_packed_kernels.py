@@ -130,7 +130,10 @@ def test_every_term_of_the_epilogue_applies(path, activation, device):
     if path == "sm90-two-strips":  # which lacks the registers
         del terms["c"], terms["scale_a"]
     a, b = normal((M, K), np.float16, seed=1), weights("nvfp4", 272)
-    check(a, b, on(path, device), **terms, activation=activation, alpha=0.01)
+    where = on(path, device)
+    if (path, activation) == ("sm90-multicast", "geglu"):  # only a narrower tile has the registers
+        where["config"] = where["config"] | {"tile_n": 64}
+    check(a, b, where, **terms, activation=activation, alpha=0.01)
 
 
 @everywhere

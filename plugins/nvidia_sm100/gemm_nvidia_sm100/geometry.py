@@ -120,9 +120,9 @@ class Geometry:
 
     @property
     def best_store(self) -> Store:
-        """A ragged gradient loads single elements. With further terms, a whole slice's loads would spill."""
+        """A ragged gate in training loads single elements. With further terms, a slice's would spill."""
         spec, fastest = self.spec, self.store_paths[0]
-        is_crowded = spec.z_in and (spec.c or spec.bias or spec.is_scaled)
+        is_crowded = (spec.z_in and (spec.c or spec.bias or spec.is_scaled)) or (spec.z_out and spec.c)
         return "direct" if fastest == "vector" and is_crowded else fastest
 
     @functools.cached_property

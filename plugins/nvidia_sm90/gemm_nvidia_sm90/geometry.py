@@ -45,6 +45,7 @@ _BARRIER_BYTES = (2 * MAX_STAGES + 1) * 8
 _QUARTER_REGISTERS = 512  # a lane's registers in each quarter of an SM, over the warps that live there
 _STORE_REGISTERS = {"tma": 0, "vector": 16, "direct": 24}  # for each strip, to address D
 _PLAIN_REGISTERS = 28  # beside the sums, with no epilogue
+_CROWDED_REGISTERS = 80  # an epilogue that needs more has several terms or outputs
 _WGMMA_EXTRA_REGISTERS = 26
 _MOST_READ_AHEAD = 8  # scales, each in a register
 _PRODUCER_REGISTERS = {2: 40, 3: 32}  # after setmaxnreg, by the number of consumers
@@ -281,6 +282,9 @@ class Geometry:
             addressing += 4 * is_fused + 16 * (self.strips - 1)
         if is_fused and self.consumers == 3 and (self.config.store == "vector" or self.config.stream_k):
             addressing += 8  # found from ptxas's logs
+        is_gate = (self.traits.halves == 2 or self.traits.reads_saved) and not self.traits.weights
+        if is_gate and self.config.store == "vector" and self.config.tile_n > 32:
+            addressing += 24 * (self.traits.working_registers > _CROWDED_REGISTERS)  # likewise
         if any(self.traits.blocks):
             by_column = self.scale_runs[1] == 1
             addressing += self.config.tile_n // 4 if by_column else 2 * self._scales_per_slab[1]
