@@ -36,7 +36,9 @@ CALLS = {
     "sliced columns": lambda m, n, k: {"a": sliced(m, k), "b": dense(k, n)},
     "transposed": lambda m, n, k: {"a": dense(m, k), "b": dense(k, n), "d": dense(m, n, order="c")},
     "row scales": fp8,
+    "gate": lambda m, n, k: {"a": dense(m, k), "b": dense(n, k), "b_up": dense(n, k)},
 }
+OPTIONS = {"gate": Options("swiglu", b_is_transposed=True)}
 
 
 def planned(problem):
@@ -48,17 +50,24 @@ def planned(problem):
 @pytest.mark.parametrize("layers", [1, pytest.param(20, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", CALLS)
 def test_a_later_size_is_planned_as_a_first_call_would_be(monkeypatch, kind, layers):
-    rng, calls = random.Random(0), []
+    rng, calls, options = random.Random(0), [], OPTIONS.get(kind, Options())
     for _ in range(layers):
         n, k = (8 * int(2 ** rng.uniform(4, 10)) for _ in "nk")
         calls += [CALLS[kind](int(2 ** rng.uniform(0, 11)), n, k) for _ in range(30)]
-    later = [planned(families.layer_problem(call, Options())) for call in calls]
+    later = [planned(families.layer_problem(call, options)) for call in calls]
 
     monkeypatch.setattr(Spec, "family", property(lambda spec: spec))
     monkeypatch.setattr(candidates, "_winners", lambda *_: Winners())
     for call, plan in zip(calls, later, strict=True):
         candidates.lower.cache_clear()
-        assert plan == planned(folded_problem(call, Options()))
+        assert plan == planned(folded_problem(call, options))
+
+
+def test_the_members_of_a_transposed_family_each_get_their_own_choice():
+    backend, card = Sm90(), SHEETS["h100"]
+    for m in (33, 65, 1001, 4097, 513):
+        spec = folded_problem(CALLS["linear"](m, 4096, 1024), Options()).spec.transposed()
+        assert backend.configs(spec, card, {})[0] == backend.configs(replace(spec), card, {})[0]
 
 
 def test_the_model_is_asked_once_about_a_run_of_sizes(monkeypatch):

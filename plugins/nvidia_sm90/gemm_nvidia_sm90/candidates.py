@@ -107,7 +107,7 @@ def _legal(spec: Spec, device: NvidiaDevice, fixed: Fields) -> Iterator[Config]:
 def _winner_first(spec: Spec, device: NvidiaDevice, fixed: Fields) -> Iterator[Tiling]:
     """As `_leaders_first`, but a layer that has been seen before finds its first in a table."""
     winner = None
-    if layer := _layer(spec, device, tuple(fixed.items())):
+    if layer := _layer(spec, spec.n, device, tuple(fixed.items())):
         winners, catalogue = layer
         winner = winners.at(spec.m, functools.partial(estimates, spec, device, catalogue, fixed))
     if winner:
@@ -117,9 +117,12 @@ def _winner_first(spec: Spec, device: NvidiaDevice, fixed: Fields) -> Iterator[T
 
 @by_family
 def _layer(
-    spec: Spec, device: NvidiaDevice, fixed: tuple[tuple[str, Any], ...]
+    spec: Spec, n: int, device: NvidiaDevice, fixed: tuple[tuple[str, Any], ...]
 ) -> tuple[Winners, tuple[Tiling, ...]] | tuple[()]:
-    """Its winners and its catalogue, if M reaches the cost model only as a number."""
+    """Its winners and its catalogue, if M reaches the cost model only as a number.
+
+    `n` tells apart the members of a transposed family.
+    """
     repack = dict(fixed).get("repack", False)
     if spec.offsets or lower(spec, False, 1, repack).scratch_bytes:
         return ()
