@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import json
 import re
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,18 +14,19 @@ from typing import Any
 import gemm
 from gemm.cli.kit import progress_bar, say
 from gemm.runtime.registry import find_backend
-from gemm_conformance.certificate import VERSION, Level, as_json_text
+from gemm_conformance.certificate import VERSION, Level, as_json_text, record_text
 from gemm_conformance.report import summary
 from gemm_conformance.suite import Suite
 from gemm_conformance.worker import Target
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "conformance.md"
-#: Certificates from accelerators are kept, as few machines can make them again. Any can make the rest.
-KEPT, REMADE = ROOT / "docs" / "certificates", ROOT / "build" / "certificates"
+#: A summary is a certificate less its list of cases, which is 99% of its bytes. Only summaries are committed.
+SUMMARIES, WHOLE = ROOT / "docs" / "certificates", ROOT / "build" / "certificates"
 
 _TABLE = re.compile(r"(?<=<!-- make certify: begin -->\n).*?(?=<!-- make certify: end -->)", re.DOTALL)
 _HEADINGS = ("Backend", "Device", "Evidence", "Level", "Result", "Passed", "Failed", "Refused", "Skipped")
+_ROW = re.compile(r"^\| (`.*) \| `(\w+)`[^|]* \|$", re.MULTILINE)
 
 
 def main() -> int:
@@ -40,9 +42,10 @@ def main() -> int:
     chosen = [info for info in gemm.backends() if info.name in names or not names]
     passed = options.table_only or certify(chosen, options.level)
     if options.level == "full" and not names:
-        paths = [*REMADE.glob("*.json"), *KEPT.glob("*.json")]
-        text = table([json.loads(path.read_text("utf-8")) for path in paths], fingerprints())
-        PAGE.write_text(_TABLE.sub(lambda _: text, PAGE.read_text("utf-8")), "utf-8")
+        try:
+            write_table(PAGE, [summarize(path) for path in sorted(SUMMARIES.glob("*.json"))])
+        except gemm.GemmError as error:
+            parser.error(str(error))
     return 0 if passed else 1
 
 
@@ -62,10 +65,26 @@ def certify(backends: list[gemm.BackendInfo], level: Level) -> bool:
             say(f"{summary(certificate)}\n")
             passed &= certificate.passed
             if level == "full":
-                path = _path(info.name, device, certificate.subject.device_description)
-                path.parent.mkdir(parents=True, exist_ok=True)
+                path = SUMMARIES / _file_name(info.name, device, certificate.subject.device_description)
                 path.write_text(f"{as_json_text(certificate)}\n", "utf-8")
+                summarize(path)
     return passed
+
+
+def summarize(path: Path) -> dict[str, Any]:
+    """A certificate's summary. If the file is a whole one, it is copied to `WHOLE` and then cut down."""
+    try:
+        record: dict[str, Any] = json.loads(path.read_bytes())
+        is_usable = record["version"] == VERSION and record["complete"]
+    except (ValueError, KeyError, TypeError):
+        raise gemm.InvalidInput(f"{path} is not a certificate") from None
+    if not is_usable:
+        raise gemm.InvalidInput(f"{path} is a partial certificate, or one of another version")
+    if record.pop("cases", None) is not None:
+        WHOLE.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, WHOLE)
+        path.write_text(f"{record_text(record)}\n", "utf-8")
+    return record
 
 
 def fingerprints() -> dict[str, str]:
@@ -78,35 +97,51 @@ def fingerprints() -> dict[str, str]:
     return found
 
 
-def table(certificates: list[dict[str, Any]], current_sources: dict[str, str]) -> str:
-    """A row for each certificate. One that was made from other sources than today's says so."""
-    rows = [[*_HEADINGS, "Variants reached", "Source"], ["---"] * (len(_HEADINGS) + 2)]
-    for record in sorted(certificates, key=lambda record: (record["backend"], record["device"])):
-        if record["version"] != VERSION or not record["complete"]:
-            raise gemm.InvalidInput(
-                f"{record['backend']} has a partial certificate, or one of another version"
-            )
-        reached, source = record["variants"].values(), record["source_hash"]
-        remarks = {source: "", None: ", not compared"}
-        rows.append(
-            [
-                f"`{record['backend']}`",
-                f"{record['device_description']}; {record['driver']}".replace("|", "\\|"),
-                record["evidence"],
-                record["level"],
-                "conforms" if record["passed"] else "**fails**",
-                *(f"{count:,}" for count in record["totals"].values()),
-                f"{sum(map(bool, reached))} of {len(reached)}",
-                f"`{source[:8]}`" + remarks.get(current_sources.get(record["backend"]), ", since changed"),
-            ]
-        )
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+def write_table(page: Path, summaries: list[dict[str, Any]]) -> None:
+    text = page.read_text("utf-8")
+    if not (found := _TABLE.search(text)):
+        raise gemm.InvalidInput(f"{page} lacks the two comments between which the table goes")
+    page.write_text(
+        text[: found.start()] + table(summaries, fingerprints(), found[0]) + text[found.end() :], "utf-8"
+    )
 
 
-def _path(backend: str, device: str, description: str) -> Path:
-    if device in ("cpu", "emulator"):
-        return REMADE / f"{backend}-{device}.json"
-    return KEPT / f"{backend}-{'-'.join(re.findall('[a-z0-9]+', description.lower()))}.json"
+def table(summaries: list[dict[str, Any]], current_sources: dict[str, str], earlier: str = "") -> str:
+    """A row for each summary. One that was made from other sources than today's says so.
+
+    A row of the earlier table stays until a summary has its backend and its kind of evidence.
+    """
+    rows = [_cells(record) for record in summaries]
+    renewed = {(backend, evidence) for backend, _, evidence, *_ in rows}
+    for text, source in _ROW.findall(earlier):
+        backend, _, evidence, *_ = cells = text.split(" | ")
+        if (backend, evidence) not in renewed:
+            rows.append([*cells, source])
+    lines = [[*_HEADINGS, "Variants reached", "Source"], ["---"] * (len(_HEADINGS) + 2)]
+    for *cells, source in sorted(rows):
+        current = current_sources.get(cells[0].strip("`"))
+        remark = ", not compared" if current is None else ", since changed" * (not current.startswith(source))
+        lines.append([*cells, f"`{source[:8]}`{remark}"])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def _cells(record: dict[str, Any]) -> list[str]:
+    reached = record["variants"].values()
+    return [
+        f"`{record['backend']}`",
+        f"{record['device_description']}; {record['driver']}".replace("|", "\\|"),
+        record["evidence"],
+        record["level"],
+        "conforms" if record["passed"] else "**fails**",
+        *(f"{count:,}" for count in record["totals"].values()),
+        f"{sum(map(bool, reached))} of {len(reached)}",
+        record["source_hash"],
+    ]
+
+
+def _file_name(backend: str, device: str, description: str) -> str:
+    place = device if device in ("cpu", "emulator") else description
+    return f"{backend}-{'-'.join(re.findall('[a-z0-9]+', place.lower()))}.json"
 
 
 if __name__ == "__main__":

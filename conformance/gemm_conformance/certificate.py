@@ -106,9 +106,13 @@ def parse_level(text: str) -> Level:
 
 
 def as_json_text(certificate: Certificate) -> str:
+    return record_text(_record(certificate))
+
+
+def record_text(record: dict[str, Any]) -> str:
     """Each case has a line of its own, so that a certificate can be searched and compared."""
     fields = []
-    for name, value in _record(certificate).items():
+    for name, value in record.items():
         text = json.dumps(value)
         if isinstance(value, list) and value:
             text = "[\n    " + ",\n    ".join(map(json.dumps, value)) + "\n  ]"

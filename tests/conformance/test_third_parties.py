@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-TUTORIAL = (Path(__file__).parents[2] / "docs" / "plugins.md").read_text()
+ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"(?:^`(?P<path>[^`]+)`:\n\n)?^```(?P<language>\w+)\n(?P<body>.*?)^```", re.M | re.S)
 
 
@@ -43,9 +43,12 @@ def shell(tmp_path):
     return run
 
 
-def test_the_tutorial_goes_from_the_scaffold_to_a_certified_cuda_kernel(shell, tmp_path):
-    reports = []
-    for block in BLOCK.finditer(TUTORIAL):
+@pytest.mark.parametrize(
+    "page", ["docs/plugins.md", pytest.param("tests/compatibility/tutorial.md", marks=pytest.mark.slow)]
+)
+def test_the_tutorial_goes_from_the_scaffold_to_a_certified_cuda_kernel(shell, tmp_path, page):
+    tutorial, reports = (ROOT / page).read_text(), []
+    for block in BLOCK.finditer(tutorial):
         if block["path"]:
             (tmp_path / block["path"]).write_text(block["body"])
         else:
@@ -57,7 +60,7 @@ def test_the_tutorial_goes_from_the_scaffold_to_a_certified_cuda_kernel(shell, t
     certificate = json.loads((tmp_path / "tiny.json").read_text())
     assert (certificate["passed"], certificate["plugin_version"]) == (True, "gemm-tiny 0.1.0")
 
-    right, wrong, command = re.search(r"change `(.+?)` to `(.+?)`.*?`(gemm .+?)`", TUTORIAL, re.S).groups()
+    right, wrong, command = re.search(r"change `(.+?)` to `(.+?)`.*?`(gemm .+?)`", tutorial, re.S).groups()
     kernel = tmp_path / "tiny" / "gemm_tiny" / "multiply.cu"
     kernel.write_text(kernel.read_text().replace(right, wrong))
     assert "bytes changed outside the output" in shell(command, status=1)
