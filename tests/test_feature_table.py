@@ -12,7 +12,8 @@ README = Path(__file__).parents[1] / "README.md"
 ROWS = {
     "fp16 and bf16": {DType.fp16, DType.bf16},
     "FP8, int8 and tf32": {DType.e4m3, DType.e5m2, "mixed_fp8", DType.int8, "wide_int8", "tf32"},
-    "True fp32 and fp64": {DType.fp32, DType.fp64},
+    "True fp32": {DType.fp32},
+    "fp64": {DType.fp64},
     "Bias, C, scales and activations": {"bias", "c", "scale", "relu", "relu2", "gelu", "gelu_tanh", "silu"},
     "Gates and their gradients": {"swiglu", "geglu", "geglu_tanh", "separate_up", "gate_gradient"},
     "Block-scaled FP8": {DType.e4m3, "block_scale"},

@@ -267,6 +267,10 @@ class Backend(Protocol):
         """Why it is known to be slower at `spec` than the vendor's library, which PyTorch then keeps."""
         return None
 
+    def gives_way(self, spec: Spec, device: Device) -> str | None:
+        """Why the device's other backends should be asked first, when the caller has named none."""
+        return None
+
     def is_timed_on(self, device: Device) -> bool:
         """Whether its speed has been measured on a card like this one."""
         return False

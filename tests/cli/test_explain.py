@@ -30,8 +30,8 @@ def test_a_card_gets_the_backend_that_dispatch_would_give_it(cli, card, options,
 
 
 def test_the_others_reasons_name_the_cause(cli):
-    others = cli("explain --json --card h100 --dtype fp32").json["others"]
-    assert "pass --precision tf32" in others["sm90"]
+    others = cli("explain --json --card h100 --dtype fp32 --shape 64x64x64").json["others"]
+    assert "does not pay at this size" in others["sm90"]
     assert others["sm100"] == "it does not run on the NVIDIA H100 SXM"
     assert others["cublas"] == "it runs only when it is named"
 

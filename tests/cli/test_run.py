@@ -192,7 +192,7 @@ def test_a_job_too_large_for_the_card_is_refused(cli, card):
         ("--layout nt", "choose from rc"),
         ("--activation tanh", "unknown activation"),
         ("--precision tf32", "for fp32 inputs"),
-        ("--backend sm90 --dtype fp32", "pass --precision tf32"),
+        ("--backend sm90 --dtype fp32 --activation swiglu", "backend sm80 can"),
         ("--device tpu", "no backend runs on tpu:0"),
         ("--backend reference --device cuda", "runs on cpu"),
         ("--backend reference --config tile=3", "no config field 'tile'"),

@@ -33,7 +33,7 @@ def test_a_card_is_right_on_hard_data(dtype, precision, k):
         on_device = [DeviceArray.from_numpy(x, "cuda:0") for x in (a, b)]
         expectation = Expectation(a, b, precision=precision)
         for backend, options in RUNS:
-            if backend not in available or (backend, dtype, precision) == ("sm90", "fp32", None):
+            if backend not in available:
                 continue
             name = " ".join([backend, *options])
             d = gemm.matmul(*on_device, out_dtype="fp32", precision=precision, backend=backend, **options)

@@ -56,6 +56,7 @@ def chosen(case, backend, card):
         *(pytest.param(name, case, id=f"{name}-{kind}") for name in CARDS for kind, case in KINDS.items()),
         pytest.param("sm100", replace(LAYER, dtype="nvfp4,nvfp4"), id="sm100-nvfp4"),
         pytest.param("sm90", replace(LAYER, activation="swiglu"), id="sm90-gate"),
+        *(pytest.param(name, replace(LAYER, dtype="fp32"), id=f"{name}-fp32") for name in ("sm90", "sm100")),
     ],
 )
 def test_it_holds_the_kernels_of_other_sizes_and_those_of_its_own_first(name, case):
@@ -159,6 +160,17 @@ def test_the_command_lists_the_products_of_a_fused_mlp(monkeypatch):
     gated = {spec for spec in run if spec.activation}
     assert len(gated) == 3
     assert gated <= {kind.problem.spec for kind in listed}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "card", "backends"),
+    [("fp32", "h100", ["sm90", "sm80"]), ("fp32", "b200", ["sm80"]), ("tf32", "h100", ["sm90"])],
+)
+def test_a_kind_is_warmed_on_each_backend_that_serves_some_size_of_it(monkeypatch, dtype, card, backends):
+    monkeypatch.setattr(find_backend("sm90"), "splits_fp32", "where it pays")
+    spec = replace(LAYER, m=2048, dtype=dtype).problem().spec
+    orders = catalogue.orders_at_any_size(catalogue.places(None, None, card), spec)
+    assert [order[0].backend.name for order in orders] == backends
 
 
 def test_a_backend_with_no_gates_is_warmed_without_them(monkeypatch):

@@ -121,6 +121,21 @@ def test_fp32_is_rounded_to_tf32_only_while_pytorch_allows_it():
         torch.set_float32_matmul_precision("highest")
 
 
+def test_a_large_fp32_layer_trains_on_the_tensor_cores_with_no_more_error():
+    x, w, upstream = torch.randn(3, 1024, 1024, device="cuda")
+
+    def passes(dtype):
+        leaves = [one.to(dtype).detach().requires_grad_() for one in (x, w)]
+        y = torch.nn.functional.linear(*leaves)
+        return torch.stack([y, *torch.autograd.grad(y, leaves, upstream.to(dtype))])
+
+    exact, stock = by_pytorch(lambda: (passes(torch.float64), passes(torch.float32)))
+    gemm.torch.enable(backend="sm90")
+    ours = passes(torch.float32)
+    assert gemm.torch.report().backends == {"sm90": 3}
+    assert (ours - exact).norm() <= (stock - exact).norm()
+
+
 def test_it_runs_on_the_current_stream():
     a, b, out = ones(64, 64), ones(64, 64), ones(64, 64)
     torch.mm(a, b, out=out)

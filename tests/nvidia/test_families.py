@@ -37,6 +37,7 @@ CALLS = {
     "transposed": lambda m, n, k: {"a": dense(m, k), "b": dense(k, n), "d": dense(m, n, order="c")},
     "row scales": fp8,
     "gate": lambda m, n, k: {"a": dense(m, k), "b": dense(n, k), "b_up": dense(n, k)},
+    "limbs": lambda m, n, k: {"a": dense(m, k, dtype=DType.fp32), "b": dense(k, n, dtype=DType.fp32)},
 }
 OPTIONS = {"gate": Options("swiglu", b_is_transposed=True)}
 

@@ -188,9 +188,8 @@ def test_c_is_not_read_at_beta_zero_and_may_be_the_output(device):
 
 
 def test_fp32_is_never_lowered_to_tf32_unasked(device):
-    a = np.ones((8, 8), np.float32)
-    with pytest.raises(gemm.Unsupported, match='precision="tf32"'):
-        gemm.matmul(a, a, backend="sm90", device=device.name)
+    a = np.full((8, 8), 4097, np.float32)
+    assert (gemm.matmul(a, np.eye(8, dtype=np.float32), backend="sm90", device=device.name) == 4097).all()
 
 
 @pytest.mark.parametrize(

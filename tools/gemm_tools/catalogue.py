@@ -10,6 +10,7 @@ from typing import Any
 
 from gemm import DeviceError, DType, InvalidInput, Layout, Operand, Spec, Unsupported
 from gemm.cli import kit
+from gemm.cli.placement import in_turn
 from gemm.contract import progress
 from gemm.diagnostics import DataSheet, Explains
 from gemm.epilogue import GATES
@@ -114,11 +115,22 @@ def places(backend: str | None, device: str | None, card: str | None) -> list[ki
     return [place]
 
 
+def orders_at_any_size(placements: Sequence[kit.Placement], largest: Spec) -> list[list[kit.Placement]]:
+    """There are two if the backend that takes this product gives way on small ones."""
+    a, b, d = (Operand(operand.dtype, Layout.dense((1, 1))) for operand in (largest.a, largest.b, largest.d))
+    first = in_turn(placements, largest)
+    if largest.formats.is_packed or first[0].gives_way(largest):
+        return [first]
+    second = in_turn(placements, Spec(a, b, d, precision=largest.precision))
+    return [first] if first[0] == second[0] else [first, second]
+
+
 def listed(
     wanted: Sequence[Kind], placements: Sequence[kit.Placement]
 ) -> tuple[list[dict[str, Any]], list[Compilation]]:
     """A row of the report for each kind, and all their kernels, each once."""
-    found = parallel_map(lambda kind: _catalogue(kind, placements), wanted, threads=1, activity="listing")
+    asked = [(kind, order) for kind in wanted for order in orders_at_any_size(placements, kind.problem.spec)]
+    found = parallel_map(lambda one: _catalogue(*one), asked, threads=1, activity="listing")
     rows = [
         {
             "type": kind.name,
@@ -126,7 +138,7 @@ def listed(
             "card": at.device.description,
             "kernels": len(kernels),
         }
-        for kind, (at, kernels) in zip(wanted, found, strict=True)
+        for (kind, _), (at, kernels) in zip(asked, found, strict=True)
         if kernels
     ]
     return rows, list(dict.fromkeys(kernel for _, kernels in found for kernel in kernels))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import time
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -13,6 +13,7 @@ import gemm
 from gemm.cli import kit
 from gemm.cli.factors import dtype_for, parse_factors
 from gemm.contract import UnfitCompiler, cache_folder
+from gemm.spec import Precision
 from gemm_tools import catalogue
 from gemm_tools.bench import options
 from gemm_tools.bench.case import Case
@@ -142,7 +143,12 @@ def _warm_layers(
     placements = [kit.place(backend, device)] if backend else kit.placements(device)
     if notice := placements[0].notice:
         kit.note(notice)
-    layers = [_warm(case, placements, out_dtype, precision) for case in cases]
+    mode = cast("Precision | None", precision)
+    layers = [
+        _warm(case, order, out_dtype, precision)
+        for case in cases
+        for order in catalogue.orders_at_any_size(placements, case.problem(out_dtype, mode).spec)
+    ]
     rows = [[x["shape"], x["type"], x["backend"], x["device"], str(len(x["kernels"]))] for x in layers]
     return {"layers": layers}, kit.table(
         [["up to MxNxK", "type", "backend", "device", "kernels"], *rows], right=[4]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gemm.contract import Backend, Device
@@ -10,6 +11,7 @@ from gemm.inventory import backends
 from gemm.runtime.config import fixed_fields
 from gemm.runtime.dispatch import automatic_backends, where_backends_run
 from gemm.runtime.registry import device_name, find_backend, open_device, registry
+from gemm.spec import Spec
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,9 @@ class Placement:
     def notice(self) -> str | None:
         """What to tell the user when the emulator stands in."""
         return self.absence and f"{self.backend.name} is emulated on the CPU: {self.absence}"
+
+    def gives_way(self, spec: Spec) -> str | None:
+        return None if self.backend.capabilities.lack(spec) else self.backend.gives_way(spec, self.device)
 
 
 def place(backend: str, device: str | None = None) -> Placement:
@@ -59,3 +64,9 @@ def placements(device: str | None = None, config: str | None = None) -> list[Pla
         why = "; ".join(reasons) or where_backends_run()
         raise Unsupported(f"no backend runs on {devices[0] if device else 'this machine'}: {why}")
     return found
+
+
+def in_turn(found: Sequence[Placement], spec: Spec) -> list[Placement]:
+    """As `matmul` would ask them: on each device, a backend that gives way comes after the others."""
+    devices = [one.device.name for one in found]
+    return sorted(found, key=lambda one: (devices.index(one.device.name), bool(one.gives_way(spec))))

@@ -5,7 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gemm.contract import Roofline
+from gemm.dtypes import DType
 from gemm.spec import Spec
+
+#: Tensor cores can make a product of true fp32 from so many of bf16.
+_BF16_PRODUCTS = 6
 
 
 @dataclass(frozen=True)
@@ -24,5 +28,7 @@ def bound(spec: Spec, traffic: int, peaks: Roofline | None) -> Bound | None:
     rate = peaks and peaks.flops.get("tf32" if spec.precision == "tf32" else spec.a.dtype.name)
     if not peaks or not rate:
         return None
+    if spec.a.dtype is DType.fp32 and not spec.precision:
+        rate = max(rate, peaks.flops.get("bf16", 0) / _BF16_PRODUCTS)
     seconds, limit = max((spec.flops / rate, "compute"), (traffic / peaks.bytes_per_second, "memory"))
     return Bound(spec.flops, traffic, rate, peaks.bytes_per_second, limit, seconds)

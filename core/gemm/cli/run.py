@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from pathlib import Path
@@ -17,6 +18,7 @@ from gemm.cli.factors import dtype_for, parse_factors
 from gemm.cli.job import Job, Request, Shape, find_layer, make_job
 from gemm.cli.output import as_options
 from gemm.cli.parsing import parse_block, parse_name, parse_output_dtype
+from gemm.cli.placement import in_turn
 from gemm.cli.run_report import make_report, report_text
 from gemm.contract import Device
 from gemm.epilogue import FORMULAS
@@ -160,8 +162,10 @@ def _first_that_takes(
     request: Request, backend: str | None, device: str | None, config: str | None
 ) -> tuple[Job, kit.Placement, gemm.Plan]:
     refusals: list[str] = []
-    for placement in kit.placements(device, config) if backend is None else [kit.place(backend, device)]:
-        job = make_job(request, _default_shape(placement.device, request.dtype))
+    found = kit.placements(device, config) if backend is None else [kit.place(backend, device)]
+    job_at = functools.cache(functools.partial(make_job, request))
+    for placement in in_turn(found, job_at(_default_shape(found[0].device, request.dtype)).problem.spec):
+        job = job_at(_default_shape(placement.device, request.dtype))
         try:
             plan = plan_job(job, placement, config)
         except gemm.Unsupported as refusal:

@@ -69,16 +69,19 @@ def survey(
 ) -> Iterator[Offer | Refusal]:
     """Ask each backend in turn for its best `count` configurations. With no device, each takes its own.
 
-    `is_proven` may refuse a backend before it plans anything. One that it cannot vouch for is asked last.
+    `is_proven` may refuse a backend before it plans anything. One that it cannot vouch for is asked last, as
+    is one that gives way.
     """
     check_sums_fit(problem.spec)
-    queue = [(backend, None if problem.is_empty else is_proven) for backend in backends]
-    for backend, check in queue:
+    queue = [(backend, None if problem.is_empty else is_proven, True) for backend in backends]
+    for backend, check, is_first_turn in queue:
         try:
             check_declared(problem.spec, backend)
             opened = open_device(backend, device) if isinstance(device, str | None) else device
-            if check and not check(backend, opened):
-                queue.append((backend, None))
+            if is_first_turn and backend.gives_way(problem.spec, opened):
+                queue.append((backend, check, False))
+            elif check and not check(backend, opened):
+                queue.append((backend, None, False))
             else:
                 yield offer(problem, backend, opened, fixed, count)
         except Unsupported as error:

@@ -365,7 +365,7 @@ def _offer(problem: Problem, named: Backend | None, device: str) -> dispatch.Off
 def _lag(spec: Spec, device: str) -> str | None:
     for backend in dispatch.automatic_backends(device):
         opened = _opened(backend, device)  # type: ignore[arg-type]  # protocols declare no hash
-        if opened and not backend.capabilities.lack(spec):
+        if opened and not (backend.capabilities.lack(spec) or backend.gives_way(spec, opened)):
             return backend.lag(spec, opened)
     return None
 

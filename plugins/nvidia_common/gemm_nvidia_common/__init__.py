@@ -36,6 +36,13 @@ from gemm_nvidia_common.experts import (
     table_entries,
 )
 from gemm_nvidia_common.finish import finish_launch
+from gemm_nvidia_common.limbs import (
+    LIMB_PRODUCTS,
+    LIMBS,
+    as_limbs,
+    is_true_fp32,
+    originals_argument,
+)
 from gemm_nvidia_common.listings import resources
 from gemm_nvidia_common.lowering import PLAIN_FIELDS, Lowered, filling_parts, lower, lower_in_place
 from gemm_nvidia_common.panels import SWIZZLE_BYTES, Panel
@@ -64,6 +71,8 @@ from gemm_nvidia_common.weights import (
 __all__ = [
     "CAPABILITIES",
     "EXPERT_FEATURES",
+    "LIMBS",
+    "LIMB_PRODUCTS",
     "PLAIN_FIELDS",
     "SLICE_BYTES",
     "SWIZZLE_BYTES",
@@ -89,6 +98,7 @@ __all__ = [
     "Struct",
     "TensorMap",
     "Weights",
+    "as_limbs",
     "batch_axes",
     "ceil_div",
     "check_block_scales",
@@ -104,6 +114,7 @@ __all__ = [
     "filling_parts",
     "finish_launch",
     "input_map",
+    "is_true_fp32",
     "likely_depth",
     "likely_load",
     "likely_loads",
@@ -115,6 +126,7 @@ __all__ = [
     "open_cuda",
     "open_emulator",
     "open_nvidia",
+    "originals_argument",
     "output_map",
     "output_maps",
     "output_order",

@@ -7,7 +7,7 @@ import contextlib
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from gemm import DType, GemmError, Spec, Unsupported
 from gemm.contract import Backend, Capabilities, Device, Kernel, Quantization, RoutingStep
@@ -22,9 +22,13 @@ from gemm_nvidia_common.data_sheets import SHEETS, NvidiaSheet
 from gemm_nvidia_common.devices import open_nvidia
 from gemm_nvidia_common.emulation_limit import check_emulable
 from gemm_nvidia_common.finish import finish_launch
+from gemm_nvidia_common.limb_choice import case_for_fmas, obstacle_to_limbs
+from gemm_nvidia_common.limbs import is_true_fp32
 from gemm_nvidia_common.listings import resources
 from gemm_nvidia_common.quantize import quantize_launches
+from gemm_nvidia_common.relocation import relocated
 from gemm_nvidia_common.routing import routing_launch
+from gemm_nvidia_common.sections import Sections
 from gemm_nvidia_common.wide_sums import Runs, has_wide_sums, main_spec
 
 #: What the tensor cores of every architecture take, with the shared epilogue.
@@ -36,6 +40,8 @@ CAPABILITIES = Capabilities(
     features=frozenset({"c", "bias", "scale", *ACTIVATIONS, "mixed_fp8", "tf32", "fast", "wide_int8"}),
     batch_axes=2,
 )
+
+_UNSEEN = "its true fp32 should be faster here, but has run on no card, so it must be named"
 
 #: The programs that this process has built, which need no second look in the cache.
 _built: set[Program] = set()
@@ -60,6 +66,9 @@ class NvidiaBackend(Backend):
     needs: str
     #: The compute capability that the emulator has by default.
     emulated_capability: tuple[int, int]
+    #: When it is given true fp32 as the limbs of `limbs.cuh`. Their accuracy rests on how the tensor cores
+    #: round and overflow, which only a card can show, so until one has, the backend must be named.
+    splits_fp32: Literal["never", "when named", "where it pays"] = "never"
 
     @abc.abstractmethod
     def takes(self, capability: tuple[int, int]) -> bool: ...
@@ -97,10 +106,10 @@ class NvidiaBackend(Backend):
         return opened
 
     def configs(self, spec: Spec, device: Device, fixed: Mapping[str, Any]) -> Sequence[Any]:
-        return self.candidates(main_spec(spec), cast(NvidiaDevice, device), fixed)
+        return self.candidates(self._main_spec(spec), cast(NvidiaDevice, device), fixed)
 
     def cost(self, spec: Spec, config: Any, device: Device) -> float:
-        return self.estimate(main_spec(spec), config, cast(NvidiaDevice, device))
+        return self.estimate(self._main_spec(spec), config, cast(NvidiaDevice, device))
 
     def build(self, spec: Spec, config: Any, device: Device) -> Kernel:
         if device.emulated:
@@ -128,7 +137,7 @@ class NvidiaBackend(Backend):
         def launches(example: Spec, fields: Mapping[str, Any]) -> Sequence[Launch]:
             return self._whole_design(example, self.configs(example, gpu, fields)[0], gpu).launches
 
-        for program in programs(spec, lambda example: self.choices(main_spec(example), gpu), launches):
+        for program in programs(spec, lambda example: self.choices(self._main_spec(example), gpu), launches):
             yield Compilation.of(program, gpu.emulated)
         if not gpu.emulated:  # a card is asked with this one how many clusters it runs
             yield Compilation(Program(KERNELS / "idle.cu", "gemm_idle", gpu.card.target))
@@ -137,7 +146,13 @@ class NvidiaBackend(Backend):
         native_launch.library()
 
     def lag(self, spec: Spec, device: Device) -> str | None:
-        return lags.lag(spec, cast(NvidiaDevice, device).card)
+        return None if self._splits(spec) else lags.lag(spec, cast(NvidiaDevice, device).card)
+
+    def gives_way(self, spec: Spec, device: Device) -> str | None:
+        if not self._splits(spec):
+            return None
+        is_unseen = self.splits_fp32 == "when named"
+        return case_for_fmas(spec, device.roofline) or (_UNSEEN if is_unseen else None)
 
     def is_timed_on(self, device: Device) -> bool:
         return any(card in device.description for card in ("H100", "H200"))
@@ -172,7 +187,30 @@ class NvidiaBackend(Backend):
                 if config == self.configs(spec, device, {})[0]:
                     background.compile_catalogue(self, spec, NvidiaSheet.of(device))
 
+    def _splits(self, spec: Spec) -> bool:
+        return self.splits_fp32 != "never" and is_true_fp32(spec)
+
+    def _main_spec(self, spec: Spec) -> Spec:
+        """The product that the main kernel is configured for."""
+        if not self._splits(spec):
+            return main_spec(spec)
+        if obstacle := obstacle_to_limbs(spec):
+            raise Unsupported(f"{self.name} cannot run this product: {obstacle}; backend sm80 can")
+        return Sections(spec).typical
+
+    def _in_sections(self, sections: Sections, config: Any, device: NvidiaDevice) -> Design:
+        listed = list(sections)
+        designs = {
+            one: self.design(one, self.candidates(one, device, vars(config))[0], device)  # which checks it
+            for one in dict.fromkeys(one for one, _ in listed)
+        }
+        launches = [relocated(launch, origins) for one, origins in listed for launch in designs[one].launches]
+        scratch_bytes = max(design.scratch_bytes for design in designs.values())
+        return replace(designs[sections.largest], launches=launches, scratch_bytes=scratch_bytes)
+
     def _whole_design(self, spec: Spec, config: Any, device: NvidiaDevice) -> Design:
+        if self._splits(spec) and (sections := Sections(spec)).largest is not spec:
+            return self._in_sections(sections, config, device)
         if not has_wide_sums(spec):
             return self.design(spec, config, device)
         runs = Runs(spec)

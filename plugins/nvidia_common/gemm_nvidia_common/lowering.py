@@ -13,6 +13,7 @@ from gemm import Layout, Operand, Spec, Unsupported
 from gemm.contract import Order
 from gemm_kit import Address, Launch, Product, check_count, half, round_up, sum_type, terms
 from gemm_nvidia_common.finish import finish_launch
+from gemm_nvidia_common.limbs import Splitting, is_true_fp32
 from gemm_nvidia_common.permuting import Permuting
 from gemm_nvidia_common.repack import Repacking
 
@@ -38,12 +39,17 @@ _MAX_STRIDE_BYTES = 1 << 40  # of a tensor map
 
 @dataclass(frozen=True)
 class Lowered:
-    repacking: Repacking | Permuting
+    repacking: Repacking | Permuting | Splitting
     #: What the main kernel computes.
     product: Product
     #: Where it leaves partial sums for a second launch to finish, if it does.
     partials: Address | None
     scratch_bytes: int
+
+    @property
+    def original(self) -> Product | None:
+        """The product before its factors were split into limbs, if they were."""
+        return self.repacking.original if isinstance(self.repacking, Splitting) else None
 
     def launches(
         self, spec: Spec, target: str, main: Callable[[], Launch], start_early: bool
@@ -80,6 +86,7 @@ def lower(
 ) -> Lowered:
     """`transposable` lists the sizes of element, in bytes, that the kernel also takes MN-major.
 
+    A kernel that does not list fp32's has no FMAs, and is given true fp32 as limbs.
     `turned` names the factors that it is to be given in no other order.
     """
     if swap and spec.pairs_columns and (spec.a.packing or not spec.b.packing):
@@ -100,6 +107,8 @@ def _unswapped(
     spec: Spec, parts: int, force_repack: bool, transposable: tuple[int, ...], turned: tuple[str, ...]
 ) -> Lowered:
     product = Product.of(spec)
+    if is_true_fp32(spec) and spec.a.dtype.itemsize not in transposable:
+        return _in_parts(spec, Splitting(product), parts)
     orders = {
         slot: _repack_order(half(spec, slot), _usable_orders(spec, slot, transposable, turned), force_repack)
         for slot in _K_MAJOR
@@ -114,7 +123,7 @@ def _unswapped(
     return _in_parts(spec, repacking, parts)
 
 
-def _in_parts(spec: Spec, repacking: Repacking | Permuting, parts: int) -> Lowered:
+def _in_parts(spec: Spec, repacking: Repacking | Permuting | Splitting, parts: int) -> Lowered:
     product, partials, scratch_bytes = repacking.result, None, repacking.scratch_bytes
     if parts > 1:
         partials = Address("scratch", scratch_bytes)

@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from gemm import DType, Layout, Operand, Spec, Unsupported
 from gemm.spec import INT32_TERMS
-from gemm_kit import Address, Argument, Launch, Struct, ceil_div, check_count, round_up
-from gemm_nvidia_common.tensor_maps import TensorMap
+from gemm_kit import Address, Launch, ceil_div, check_count, round_up
+from gemm_nvidia_common.relocation import relocated
 
 #: A run starts on a multiple of this, which keeps the operands' alignment and any kernel's steps whole.
 _RUN_STEP = 1024
@@ -73,17 +73,4 @@ class Runs:
             "d": Address("scratch", index * self._sum_bytes),
             "scratch": Address("scratch", self.scratch_bytes),
         }
-        return replace(launch, arguments=tuple(_moved(argument, origins) for argument in launch.arguments))
-
-
-def _moved(argument: Argument, origins: dict[str, Address]) -> Argument:
-    if isinstance(argument, Struct):
-        return replace(argument, fields=tuple(_moved(field, origins) for field in argument.fields))
-    if isinstance(argument, TensorMap):
-        return replace(argument, address=_shifted(argument.address, origins))
-    return _shifted(argument, origins) if isinstance(argument, Address) else argument
-
-
-def _shifted(address: Address, origins: dict[str, Address]) -> Address:
-    origin = origins[address.slot]
-    return Address(origin.slot, origin.offset + address.offset)
+        return relocated(launch, origins)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from gemm import DType, Spec, Unsupported
+from gemm import Spec, Unsupported
 from gemm.contract import Backend, Capabilities, Device, Kernel, Packing, PlaneOrder, hookimpl
 from gemm.diagnostics import Tiling
 from gemm_kit import GATE_FEATURES
@@ -47,6 +47,7 @@ class Sm100(NvidiaBackend):
     variants = VARIANTS
     needs = "a B200, a B300, or a Thor under CUDA 13"
     emulated_capability = _B200
+    splits_fp32 = "when named"
 
     def takes(self, capability: tuple[int, int]) -> bool:
         return capability == _THOR or (capability[0] == _B200[0] and capability != _EARLY_THOR)
@@ -63,10 +64,6 @@ class Sm100(NvidiaBackend):
         return plane_orders(packing)
 
     def candidates(self, spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Sequence[Config]:
-        if spec.a.dtype is DType.fp32 and spec.precision != "tf32":
-            raise Unsupported(
-                'sm100 multiplies fp32 only as TF32; pass precision="tf32", or use backend sm80'
-            )
         if spec.a.dtype.is_integer and spec.a.dtype not in self.capabilities_on(device).dtypes:
             raise Unsupported(
                 f"{device.description} has no tcgen05 instruction for int8; backend sm80 takes it"

@@ -13,7 +13,15 @@ from typing import Any
 
 from gemm import Spec, Unsupported
 from gemm_kit import LISTED, LazyList, ceil_div, sum_type
-from gemm_nvidia_common import SWIZZLE_BYTES, NvidiaDevice, filling_parts, likely_depth, likely_load
+from gemm_nvidia_common import (
+    LIMB_PRODUCTS,
+    SWIZZLE_BYTES,
+    NvidiaDevice,
+    filling_parts,
+    is_true_fp32,
+    likely_depth,
+    likely_load,
+)
 from gemm_nvidia_sm100.config import Config
 from gemm_nvidia_sm100.geometry import MAX_CLUSTER, TILE_M, Geometry, widths
 from gemm_nvidia_sm100.packed import ATOM_BYTES
@@ -88,7 +96,7 @@ def _searched(fixed: Mapping[str, Any], spec: Spec) -> Iterator[dict[str, Any]]:
     swaps, tile_ns = (
         [fixed[name]] if name in fixed else every
         for name, every in (
-            ("swap", (False,) if spec.pairs_columns or spec.offsets else (False, True)),
+            ("swap", (False,) if spec.pairs_columns or spec.offsets or is_true_fp32(spec) else (False, True)),
             ("tile_n", widths(spec, fixed.get("split", 1))[::-1]),
         )
     )
@@ -138,6 +146,7 @@ def cycles(geometry: Geometry, device: NvidiaDevice) -> float:
     waves = ceil_div(geometry.likely_jobs, device.resident_clusters(geometry.cluster_blocks, 1))
     (m, matrices), k = likely_load(spec), likely_depth(spec)
     steps = waves * ceil_div(k, geometry.step_k * config.parts * config.split)
+    mma_steps, steps = steps * (LIMB_PRODUCTS if geometry.limbs > 1 else 1), steps * geometry.limbs
     loaded = (min(a.lines, spec.m) / a.sharers + min(b.lines, spec.sum_columns) / b.sharers) * SWIZZLE_BYTES
     atoms_bytes = geometry.stage_atoms * ATOM_BYTES
     loaded += atoms_bytes
@@ -149,10 +158,11 @@ def cycles(geometry: Geometry, device: NvidiaDevice) -> float:
     dram = _DRAM * device.card.sm_count
     # A writer takes one instruction for each sum, or two if each column has its own scale.
     promotion = geometry.is_promoted * (config.tile_n * (1 + (geometry.column_run == 1)) + _TURN / 2)
-    multiplying = steps * (2 * config.tile_n + geometry.stage_atoms * _ATOM_COPY)  # four MMAs of N / 2 cycles
+    # A step has four MMAs of N / 2 cycles.
+    multiplying = mma_steps * (2 * config.tile_n + geometry.stage_atoms * _ATOM_COPY)
     resources = (
         multiplying + (geometry.accumulators == 1) * (waves - 1) * store,
-        steps * (geometry.stage_bytes + atoms_bytes) / _SHARED,
+        mma_steps * (geometry.stage_bytes + atoms_bytes) / _SHARED,
         steps * loaded / _L2,
         steps * max(_TURN, _REFILL / config.stages),
         streamed / dram,

@@ -11,12 +11,14 @@ from typing import Any
 from gemm import DType, Spec
 from gemm_kit import band_fields, ceil_div, half, outputs, round_up, rule_checker, with_defaults
 from gemm_nvidia_common import (
+    LIMBS,
     PLAIN_FIELDS,
     SWIZZLE_BYTES,
     Card,
     Lowered,
     Panel,
     Store,
+    is_true_fp32,
     likely_strides,
     lower,
     most_jobs,
@@ -103,6 +105,16 @@ class Geometry:
         return bool(self.spec.block_a or self.spec.block_b)
 
     @property
+    def limbs(self) -> int:
+        """Of each value, and so the stages that a step fills."""
+        return LIMBS if is_true_fp32(self.spec) else 1
+
+    @property
+    def dtypes(self) -> tuple[DType, DType]:
+        """Of A and B, as the tensor cores take them."""
+        return (DType.bf16, DType.bf16) if self.limbs > 1 else (self.spec.a.dtype, self.spec.b.dtype)
+
+    @property
     def column_run(self) -> int:
         """Columns of a tile that are sure to share a block's scale: all of a half, or one."""
         columns, block = self.config.tile_n // self.spec.halves, self.spec.block_b
@@ -132,7 +144,7 @@ class Geometry:
 
     @functools.cached_property
     def a(self) -> Panel:
-        spec, size, along_k = self.spec, self.spec.a.dtype.itemsize, self.spec.groups_along_k
+        spec, size, along_k = self.spec, self.dtypes[0].itemsize, self.spec.groups_along_k
         k_major = bool(self.kind) or (not along_k and spec.a.layout.is_direct("r", size))
         return Panel(
             TILE_M, k_major, self.config.cluster_n, size, not spec.has_row_groups, in_windows=along_k
@@ -140,7 +152,7 @@ class Geometry:
 
     @functools.cached_property
     def b(self) -> Panel:
-        size, config, along_k = self.spec.b.dtype.itemsize, self.config, self.spec.groups_along_k
+        size, config, along_k = self.dtypes[1].itemsize, self.config, self.spec.groups_along_k
         k_major = bool(self.kind) or (not along_k and half(self.spec, "b").layout.is_direct("c", size))
         lines, sharers = config.tile_n // self.members, config.cluster_m // self.members
         return Panel(
@@ -173,7 +185,7 @@ class Geometry:
 
     @property
     def accumulators(self) -> int:
-        if self.is_promoted:
+        if self.is_promoted or self.limbs > 1:
             return _PROMOTED_ACCUMULATORS
         room = _TENSOR_COLUMNS - _FEWEST_SLOTS * self.stage_atoms * _ATOM_COLUMNS
         return 1 if self.config.split > 1 else min(2, room // self.config.tile_n)
@@ -274,7 +286,7 @@ class Geometry:
 
 
 def widths(spec: Spec, split: int) -> tuple[int, ...]:
-    is_held = split > 1 or spec.block_a or spec.block_b
+    is_held = split > 1 or spec.block_a or spec.block_b or is_true_fp32(spec)
     return tuple(width for width in WIDTHS if width <= _HELD_WIDTH or not is_held)
 
 
@@ -288,12 +300,16 @@ def _check_shape(config: Config, spec: Spec) -> None:
     )
     _require(not config.pair or config.cluster_m > 1, "a pair needs a cluster_m of 2 or 4")
     _require(config.stages >= 2, "stages is at least 2")
+    _require(
+        not is_true_fp32(spec) or (not config.swap and config.stages >= LIMBS),
+        f"true fp32 needs swap=false, and at least {LIMBS} stages",
+    )
     _require(config.parts >= 1, "parts is at least 1")
     most = MAX_CLUSTER // (config.cluster_m * config.cluster_n)
     _require(1 <= config.split <= most, f"split is 1 to {most} beside this cluster_m and cluster_n")
     _require(
         config.tile_n in widths(spec, config.split),
-        f"with a split, or fp32 scales for blocks, tile_n is at most {_HELD_WIDTH}",
+        f"with a split, true fp32, or fp32 scales for blocks, tile_n is at most {_HELD_WIDTH}",
     )
     _require(
         not spec.offsets or (not config.swap and config.split == 1), "experts need swap=false and split=1"

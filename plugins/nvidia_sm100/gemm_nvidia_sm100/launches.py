@@ -27,9 +27,11 @@ from gemm_kit import (
     schedule_argument,
 )
 from gemm_nvidia_common import (
+    as_limbs,
     expert_parameters,
     experts_argument,
     input_map,
+    originals_argument,
     output_maps,
     output_order,
     scale_arguments,
@@ -74,7 +76,7 @@ def scratch_bytes(geometry: Geometry) -> int:
 
 
 def kind_name(geometry: Geometry) -> str:
-    return geometry.kind.name if geometry.kind else _KINDS[geometry.spec.a.dtype][0]
+    return geometry.kind.name if geometry.kind else _KINDS[geometry.dtypes[0]][0]
 
 
 def name_of(geometry: Geometry) -> str:
@@ -89,6 +91,7 @@ def name_of(geometry: Geometry) -> str:
         f"s{config.stages}_c{config.cluster_m}x{config.cluster_n}_{config.store}",
         f"split{config.split}" * (config.split > 1),
         geometry.kind.name if geometry.kind else "",
+        "limbs" * (geometry.limbs > 1),
         "promoted" * geometry.is_promoted,
         "swap" * config.swap,
     )
@@ -106,6 +109,7 @@ def _main_launch(geometry: Geometry, target: str) -> Launch:
         ranges=k_ranges_argument(geometry.steps, config.parts, config.split),
         prefetch_steps=config.prefetch,
         experts=experts_argument(spec, geometry.grid, config.band),
+        originals=originals_argument(geometry.lowered.original),
     )
     return Launch(
         Program.of(KERNELS / "gemm.cu", name_of(geometry), target, _parameters(geometry, target)),
@@ -135,7 +139,8 @@ def _plain_inputs(geometry: Geometry) -> dict[str, object]:
     a, no_map = (spec.a, product.addresses["a"]), input_map(spec.a, product.addresses["a"], (0, 0))
     halves = [(half(spec, "b").transposed(), one) for one in half_addresses(spec, product.addresses, "b")]
     no_atoms = {"atoms_a": no_map, "atoms_b": [no_map] * spec.halves}
-    return _panels(geometry, [a, *halves]) | no_atoms | scale_arguments(product)
+    by_k = [(as_limbs(lines) if geometry.limbs > 1 else lines, address) for lines, address in (a, *halves)]
+    return _panels(geometry, by_k) | no_atoms | scale_arguments(product)
 
 
 def _packed_inputs(geometry: Geometry, kind: Kind) -> dict[str, object]:
@@ -157,7 +162,7 @@ def _type_parameters(geometry: Geometry, target: str) -> dict[str, object]:
         size = ".scale_vec::4X" if target == "sm_100a" else ".block16"
         qualifiers += ".block_scale" + size * is_nvfp4
     values: dict[str, object] = {"KIND": qualifiers, "ATOMS": kind.atoms if kind else 0, "NVFP4": is_nvfp4}
-    for name, dtype in (("A", spec.a.dtype), ("B", spec.b.dtype)):
+    for name, dtype in zip("AB", geometry.dtypes, strict=True):
         is_fp4 = dtype is DType.e2m1
         values[f"{name}_ELEMENT"] = "u8" if is_fp4 else dtype
         values[f"{name}_FORMAT"] = kind.e2m1 if kind and is_fp4 else _KINDS[dtype][1]
@@ -181,6 +186,7 @@ def _parameters(geometry: Geometry, target: str) -> dict[str, object]:
         "STORE": config.store,
         "COLUMN_MAJOR_OUTPUT": output_order(outputs(spec)[0]) == "c",
         "PROMOTED": geometry.is_promoted,
+        "LIMBS": geometry.limbs,
         "B_RUN": geometry.column_run,
         "SCALES_OFFSET": config.stages * geometry.stage_bytes + geometry.staging_bytes,
         "SCALE_STAGES": geometry.scale_ring[0],

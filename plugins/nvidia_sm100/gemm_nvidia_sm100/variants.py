@@ -57,6 +57,7 @@ VARIANTS = (
         "mma-i8 repack-gathered store-vector-32-bit", DType.int8, recipe={"layout": "rr"}, store="vector"
     ),
     *_variants("mma-tf32 store-direct", DType.fp32, recipe={"precision": "tf32"}, tile_n=32, store="direct"),
+    *_variants("mma-limbs repack-limbs", DType.fp32, recipe={"layout": "rr"}, stages=4),
     *_variants("split-in-cluster", swap=True, tile_n=16, split=3, store="direct", **_SINGLE),
     *_variants("block-scales", DType.e4m3, recipe=_BLOCK_SCALED, tile_n=128),
     *_variants(
@@ -80,7 +81,7 @@ def variants_of(geometry: Geometry) -> frozenset[str]:
     config, spec = geometry.config, geometry.spec
     staged, store = config.store != "direct", "store-vector" if config.store == "vector" else "store"
     taken = {
-        f"mma-{kind_name(geometry)}": True,
+        "mma-limbs" if geometry.limbs > 1 else f"mma-{kind_name(geometry)}": True,
         "pair" if config.pair else "single": True,
         "a-k-major" if geometry.a.k_major else "a-mn-major": True,
         "b-k-major" if geometry.b.k_major else "b-mn-major": True,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from gemm import DType, Spec, Unsupported
@@ -77,7 +78,12 @@ def geometry_for(spec: Spec, card: Card, fields: Mapping[str, Any]) -> Geometry:
     require(
         draft.turn in ("none", *_turns(spec)), "turn is for K-major factors of a plain product in true fp32"
     )
+    require(
+        not draft.limbs or (bool(_turns(spec)) and draft.turn == "none"),
+        "limbs is for true fp32, with no gate, experts or turn",
+    )
     traits = Traits.of(lowered_for(spec, draft).product.spec)
+    traits = replace(traits, kind="limbs") if draft.limbs else traits
     geometry = Geometry(traits, draft, card)
     if not traits.on_tensor_cores and min(draft.warps_m, draft.warps_n) > 0:
         rows, columns = geometry.warp_tile

@@ -43,6 +43,8 @@ class Config:
     start_early: bool = True
     #: For true FP32, the K-major factors to transpose into scratch memory first.
     turn: Literal["none", "a", "b", "ab"] = "none"
+    #: Multiply true FP32 on the tensor cores, as bf16 limbs.
+    limbs: bool = False
     #: The general kernel, that for a matrix times a few vectors, or that for a batch of tiny matrices.
     kernel: Literal["tiled", "thin", "tiny"] = "tiled"
     #: Of a block of the thin or the tiny kernel.

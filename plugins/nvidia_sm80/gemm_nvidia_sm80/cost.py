@@ -6,7 +6,7 @@ import math
 
 from gemm import Spec
 from gemm_kit import ceil_div
-from gemm_nvidia_common import Card, likely_depth, likely_load
+from gemm_nvidia_common import LIMB_PRODUCTS, Card, likely_depth, likely_load
 from gemm_nvidia_sm80.geometry import WARP_THREADS, Geometry
 
 #: Multiply-adds of one SM in a cycle: 16-bit with mma.sync, FP32 and FP64. GeForce cards have the last row.
@@ -74,6 +74,9 @@ def _multiplying(geometry: Geometry) -> float:
     ):  # each warp converts its own columns, and an SM issues about three instructions a cycle
         pairs = config.warps_m * config.tile_n * geometry.step_k / (2 * WARP_THREADS)
         return math.hypot(products / half, pairs * traits.weights.instructions_per_pair / 3)
+    if config.limbs:  # a warp takes about seven instructions to split each value
+        values = geometry.warps * sum(geometry.warp_tile) * geometry.step_k / WARP_THREADS
+        return math.hypot(LIMB_PRODUCTS * products / half, 7 * values / 3)
     if traits.on_tensor_cores:
         return products / (double if traits.element_bytes == 8 else half * 2 / traits.element_bytes)
     # Each other instruction takes the place of an FMA or more.

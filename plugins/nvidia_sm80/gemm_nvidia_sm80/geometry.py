@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gemm import DType, Spec
@@ -31,6 +31,8 @@ _BANK_ROW_BYTES, _SCALE_BYTES = 128, 4
 
 
 def lowered_for(spec: Spec, config: Config) -> Lowered:
+    if config.limbs:  # which are loaded as TF32 is
+        spec = replace(spec, precision="tf32")
     turned = () if config.turn == "none" else tuple(config.turn)
     return lower(spec, False, config.parts, config.repack, transposable(spec), turned)
 
@@ -48,7 +50,7 @@ def transposable(spec: Spec) -> tuple[int, ...]:
 class Traits:
     """All that a kernel's shape depends on in the product that it sees."""
 
-    #: The input type's name, or "tf32" or "fp8".
+    #: The input type's name, or "tf32", "limbs" or "fp8".
     kind: str
     element_bytes: int
     sum_bytes: int
@@ -145,6 +147,8 @@ class Geometry:
         fragments = (rows + columns) // 2 * words if traits.on_tensor_cores else 2 * sum(self.lane_tile)
         if traits.kind == "fp8" and self.card.capability[0] in (9, 10):
             fragments = 2 * fragments + 8  # these cards convert FP8 to fp16 for mma.sync
+        if traits.kind == "limbs":  # two slices of twice the depth, B's limbs, a block of A's, and its run
+            fragments = 2 * fragments + columns * 3 // 4 + 12
         if weights := traits.weights:
             fragments += columns // 16 * weights.registers(1) + 12 * weights.strip_pieces
         if traits.block_scaled:  # a lane's scales, and the addresses that it copies them from
@@ -240,7 +244,8 @@ class Geometry:
         is_in_strips = not traits.weights or config.tile_n >= 64 * traits.halves
         require(is_in_strips, "for packed weights, tile_n is at least 64 for each half")
         if traits.on_tensor_cores:
-            depths = (128,) if traits.element_bytes == 8 or traits.weights else (64, 128)
+            is_deep = traits.element_bytes == 8 or traits.weights or config.limbs
+            depths = (128,) if is_deep else (64, 128)
             what = "packed weights" if traits.weights else traits.kind
             require(
                 config.step_bytes in depths,

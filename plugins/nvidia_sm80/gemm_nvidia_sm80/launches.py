@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
-from gemm import Operand, Spec
+from gemm import DType, Operand, Spec
 from gemm_kit import (
     Address,
     Launch,
@@ -32,6 +33,7 @@ from gemm_nvidia_common import (
     experts_argument,
     mma_types,
     most_jobs,
+    originals_argument,
     packed_input,
     scale_arguments,
     scale_parameters,
@@ -54,10 +56,11 @@ def name_of(spec: Spec, geometry: Geometry) -> str:
     config, traits = geometry.config, geometry.traits
     return kernel_name(
         "sm80",
-        spec,
+        replace(spec, precision=None) if config.limbs else spec,
         (traits.a_k_major, traits.b_k_major),
         (config.tile_m, config.tile_n, geometry.step_k),
         f"w{config.warps_m}x{config.warps_n}_s{config.stages}_{config.store}",
+        "limbs" * config.limbs,
         "blocks" * traits.block_scaled,
     )
 
@@ -76,6 +79,7 @@ def _main_launch(lowered: Lowered, geometry: Geometry, target: str) -> Launch:
         k=spec.k,
         experts=experts_argument(spec, grid, config.band),
         ranges=k_ranges_argument(ceil_div(spec.k, geometry.step_k), config.parts),
+        originals=originals_argument(product if config.limbs else None),
         **scale_arguments(product),
     )
     return Launch(
@@ -118,10 +122,13 @@ def _parameters(spec: Spec, geometry: Geometry) -> dict[str, object]:
         "SHARED_BYTES": geometry.table_offset,
         "BLOCKS_PER_SM": config.blocks_per_sm,
         "PACKED": int(bool(traits.weights)),
+        "IN_LIMBS": int(config.limbs),
         "STAGED": config.store == "vector",
     }
     if traits.on_tensor_cores:
-        values |= {"MMA_TEXT": f'"{_mma_text(spec)}"', "PROMOTED": traits.promoted}
+        a, b = spec.a.dtype, (spec.a if spec.b.packing else spec.b).dtype
+        text = _mma_text(DType.bf16, DType.bf16) if config.limbs else _mma_text(a, b)
+        values |= {"MMA_TEXT": f'"{text}"', "PROMOTED": traits.promoted}
     else:
         values |= {"LANES_M": config.lanes_m}
     inputs = input_parameters(spec, (traits.a_k_major, traits.b_k_major))
@@ -136,6 +143,6 @@ def _parameters(spec: Spec, geometry: Geometry) -> dict[str, object]:
     )
 
 
-def _mma_text(spec: Spec) -> str:
-    total, a, b = mma_types(spec.a.dtype, (spec.a if spec.b.packing else spec.b).dtype)
-    return f"m16n8k{max(8, 32 // spec.a.dtype.itemsize)}.row.col.{total}.{a}.{b}.{total}"
+def _mma_text(a_type: DType, b_type: DType) -> str:
+    total, a, b = mma_types(a_type, b_type)
+    return f"m16n8k{max(8, 32 // a_type.itemsize)}.row.col.{total}.{a}.{b}.{total}"

@@ -78,6 +78,7 @@ VARIANTS = (
         store="direct",
     ),
     *_variants("mma-tf32", DType.fp32, recipe={"precision": "tf32"}),
+    *_variants("mma-limbs", DType.fp32, limbs=True),
     *_variants("mma-int8 repack-gathered", DType.int8, recipe={"layout": "rr"}),
     *_variants("mma-fp8", DType.e4m3),
     *_variants("grouped", DType.bf16, recipe={"features": frozenset({"grouped"})}),

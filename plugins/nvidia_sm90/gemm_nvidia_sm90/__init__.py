@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gemm import DType, Spec, Unsupported
+from gemm import Spec, Unsupported
 from gemm.contract import Backend, Device, Packing, PlaneOrder, hookimpl
 from gemm.diagnostics import Tiling
 from gemm_kit import GATE_FEATURES
@@ -50,6 +50,7 @@ class Sm90(NvidiaBackend):
     variants = VARIANTS
     needs = "a Hopper GPU"
     emulated_capability = (9, 0)
+    splits_fp32 = "when named"
 
     def takes(self, capability: tuple[int, int]) -> bool:
         return capability == self.emulated_capability
@@ -58,8 +59,6 @@ class Sm90(NvidiaBackend):
         return weight_orders(packing)
 
     def candidates(self, spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Sequence[Config]:
-        if spec.a.dtype is DType.fp32 and spec.precision != "tf32":
-            raise Unsupported('sm90 multiplies fp32 only as TF32; pass precision="tf32" to allow that')
         depths = [block[axis] for block, axis in ((spec.block_a, 1), (spec.block_b, 0)) if block]
         if depths and (not spec.a.dtype.is_fp8 or any(depth % SWIZZLE_BYTES for depth in depths)):
             raise Unsupported(

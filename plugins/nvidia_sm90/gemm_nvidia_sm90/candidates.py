@@ -20,6 +20,7 @@ from gemm_nvidia_sm90.cost import estimate
 from gemm_nvidia_sm90.defaults import Fields, config_for, kernel_for, with_required
 from gemm_nvidia_sm90.gated_catalogue import GATE, GRADIENT
 from gemm_nvidia_sm90.geometry import Geometry, Traits, traits_of
+from gemm_nvidia_sm90.limb_catalogue import IN_LIMBS
 from gemm_nvidia_sm90.winners import Winners, modelled_rows
 from gemm_nvidia_sm90.work import Array, Kernels, Sizes, Work
 
@@ -84,6 +85,8 @@ def sides_of(spec: Spec, repack: bool) -> tuple[Traits, ...]:
 
 
 def _catalogue(traits: Traits) -> tuple[Tiling, ...]:
+    if traits.limbs > 1:
+        return IN_LIMBS
     if traits.halves == 2:
         return GATE
     return GRADIENT if traits.reads_saved else catalogue_for(traits)

@@ -113,7 +113,7 @@ def _mainloop(t: Kernels, work: Work, sm_count: int, dram_peak: Any, rates: Rate
 
     # Each resource's time for one slab.
     tensor = _slab_cycles(t, rates) / rates.clock * (1 - rates.spare_power * idle)
-    read = t.tile_m / MMA_ROWS * (MMA_ROWS + t.tile_n)
+    read = t.passes * t.tile_m / MMA_ROWS * (MMA_ROWS + t.tile_n)
     shared = (read + a_lines + b_lines) * (SWIZZLE_BYTES / rates.shared)
     tma = a_lines / t.cluster_n * _row_time(work.a_alignment, rates)
     tma += b_lines / t.cluster_m * _row_time(work.b_alignment, rates)
@@ -129,7 +129,7 @@ def _mainloop(t: Kernels, work: Work, sm_count: int, dram_peak: Any, rates: Rate
 
 def _slab_cycles(t: Kernels, rates: Rates) -> Array:
     """A wgmma takes N / 2 cycles, unless reading its operands from shared memory takes longer."""
-    strip = np.maximum(2 * t.tile_n, MMA_ROWS + t.tile_n)
+    strip = t.passes * np.maximum(2 * t.tile_n, MMA_ROWS + t.tile_n)
     unbroken = t.tile_m / MMA_ROWS * (strip + rates.gap)
     cycles = np.maximum(unbroken, t.promoted * t.strips * (strip + rates.promotion))
     scaled: Array = cycles * (1 + rates.column_scales * t.has_column_scales)

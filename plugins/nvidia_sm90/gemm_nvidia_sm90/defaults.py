@@ -13,7 +13,7 @@ from typing import Any
 
 from gemm import Spec, Unsupported
 from gemm_kit import ceil_div, with_defaults
-from gemm_nvidia_common import Card, likely_depth, lower
+from gemm_nvidia_common import Card, is_true_fp32, likely_depth, lower
 from gemm_nvidia_sm90.config import Config
 from gemm_nvidia_sm90.geometry import (
     SLICE_REGISTERS,
@@ -74,6 +74,7 @@ def with_required(spec: Spec, fields: Fields) -> Fields:
         ("a packed matrix", spec.b.packing, {"swap": True, "cluster_n": 1}),
         ("a gate", spec.pairs_columns and not spec.b.packing, {"swap": False}),
         ("a gate", spec.halves == 2, {"split": 1}),
+        ("true fp32", is_true_fp32(spec), {"swap": False, "slabs": 1}),
     ]
     for what, applies, required in rules:
         for name, value in required.items() if applies else ():

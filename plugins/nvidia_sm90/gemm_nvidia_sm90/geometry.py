@@ -15,10 +15,12 @@ from gemm.contract import Order
 from gemm.epilogue import sigmoid
 from gemm_kit import by_family, ceil_div, half, outputs, round_up, rule_checker, terms
 from gemm_nvidia_common import (
+    LIMBS,
     SLICE_BYTES,
     Card,
     Panel,
     Weights,
+    is_true_fp32,
     output_order,
     shared_store_paths,
     storable_order,
@@ -47,6 +49,7 @@ _STORE_REGISTERS = {"tma": 0, "vector": 16, "direct": 24}  # for each strip, to 
 _PLAIN_REGISTERS = 28  # beside the sums, with no epilogue
 _CROWDED_REGISTERS = 80  # an epilogue that needs more has several terms or outputs
 _WGMMA_EXTRA_REGISTERS = 26
+_MENDING_REGISTERS = 100  # for `repair.cuh`
 _MOST_READ_AHEAD = 8  # scales, each in a register
 _PRODUCER_REGISTERS = {2: 40, 3: 32}  # after setmaxnreg, by the number of consumers
 
@@ -83,6 +86,8 @@ class Traits:
     #: Whether the experts' tokens are K, and whether the rows of A are taken by index.
     groups_along_k: bool = False
     gathers: bool = False
+    #: For true fp32, the bf16 limbs of each value. A step then fills as many stages.
+    limbs: int = 1
 
     @property
     def has_row_groups(self) -> bool:
@@ -101,14 +106,16 @@ def traits_of(spec: Spec, swapped: bool) -> Traits:
     # An expert's tokens start anywhere, so a staged store needs each token to be a line of D.
     is_stageable = not spec.has_row_groups or d_order == ("c" if swapped else "r")
     weights = Weights.of(spec)
+    in_limbs = is_true_fp32(spec)
+    b_type = DType.bf16 if in_limbs else spec.b.dtype
     return Traits(
-        spec.b.dtype if weights else spec.a.dtype,
-        spec.b.dtype,
+        b_type if weights or in_limbs else spec.a.dtype,
+        b_type,
         spec.d.dtype,
         a_k_major=bool(weights)
         or (not spec.groups_along_k and spec.a.layout.is_direct("r", spec.a.dtype.itemsize)),
         b_k_major=not spec.groups_along_k and half(spec, "b").layout.is_direct("c", spec.b.dtype.itemsize),
-        promoted=spec.b.dtype.is_fp8 and (spec.precision != "fast" or any(blocks)),
+        promoted=in_limbs or (spec.b.dtype.is_fp8 and (spec.precision != "fast" or any(blocks))),
         d_order=d_order,
         stores=shared_store_paths(spec) if is_stageable else ("direct",),
         working_registers=_working_registers(spec),
@@ -122,6 +129,7 @@ def traits_of(spec: Spec, swapped: bool) -> Traits:
         weights=weights,
         groups_along_k=spec.groups_along_k,
         gathers=bool(spec.rows),
+        limbs=LIMBS if in_limbs else 1,
     )
 
 
@@ -289,7 +297,10 @@ class Geometry:
             by_column = self.scale_runs[1] == 1
             addressing += self.config.tile_n // 4 if by_column else 2 * self._scales_per_slab[1]
             addressing += 4 * (by_column or self.consumers == 3)
-        return self.sum_registers + held + self.traits.working_registers + addressing
+        beside_sums = self.traits.working_registers + addressing
+        if self.traits.limbs > 1:  # mending can borrow those of a run's sums
+            beside_sums = max(beside_sums, _MENDING_REGISTERS - self.config.tile_n // 2)
+        return self.sum_registers + held + beside_sums
 
     @property
     def gather_warps(self) -> int:
@@ -357,9 +368,10 @@ class Geometry:
     @property
     def fewest_stages(self) -> int:
         """With no buffers, the ring must hold the tile's output in whole slices, beside its last stage."""
+        least = max(2, self.traits.limbs)
         if self.config.buffers or self.config.store == "direct":
-            return 2
-        return 1 + ceil_div(self.consumers * self.slices, self.stage_bytes // SLICE_BYTES)
+            return least
+        return max(least, 1 + ceil_div(self.consumers * self.slices, self.stage_bytes // SLICE_BYTES))
 
     @property
     def _inbox_bytes(self) -> int:

@@ -29,9 +29,11 @@ from gemm_kit import (
 )
 from gemm_nvidia_common import (
     Lowered,
+    as_limbs,
     expert_parameters,
     experts_argument,
     likely_depth,
+    originals_argument,
     output_maps,
     packed_input,
     saved_maps,
@@ -66,6 +68,7 @@ def name_of(spec: Spec, geometry: Geometry) -> str:
         f"s{config.stages}",
         f"c{config.cluster_m}x{config.cluster_n}" + (f"x{config.split}" if config.split > 1 else ""),
         config.store,
+        "limbs" * (traits.limbs > 1),
         "blocks" * any(traits.blocks),
         "streamk" * bool(config.stream_k),
         "swap" * config.swap,
@@ -98,6 +101,7 @@ def _main_launch(lowered: Lowered, geometry: Geometry, jobs: Jobs, name: str) ->
         **_block_scales(product),
         experts=experts_argument(spec, geometry.grid(spec), config.band, config.swap),
         gather=gather_argument(product),
+        originals=originals_argument(lowered.original),
     )
     parameters = tuple(_product_parameters(spec, kernel).items())
     return Launch(
@@ -119,6 +123,8 @@ def _program(name: str, geometry: Geometry, of_product: tuple[tuple[str, object]
 def _product_parameters(spec: Spec, geometry: Geometry) -> dict[str, object]:
     swap, traits = geometry.config.swap, geometry.traits
     inputs = input_parameters(spec, (traits.a_k_major, traits.b_k_major))
+    if traits.limbs > 1:
+        inputs |= {"GEMM_A_ELEMENT": traits.a_type, "GEMM_B_ELEMENT": traits.b_type}
     if traits.weights:
         inputs |= {"GEMM_A_ELEMENT": traits.a_type, **traits.weights.parameters(geometry.config.slabs)}
     return (
@@ -141,6 +147,7 @@ def _shape_parameters(geometry: Geometry) -> dict[str, object]:
         "B_HALVES": geometry.b.halves,
         "STAGE_BYTES": geometry.stage_bytes,
         "PROMOTED": traits.promoted,
+        "LIMBS": traits.limbs,
         "SLABS": config.slabs,
         "STAGES": config.stages,
         "CLUSTER_M": config.cluster_m,
@@ -195,9 +202,10 @@ def _inputs(product: Product, geometry: Geometry, jobs: Jobs) -> dict[str, Any]:
     along = min(ceil_div(jobs.clusters, across), _MOST_READERS)
     of_a, of_b = (across, along) if config.down else (along, across)
     b, halves = half(spec, "b").transposed(), half_addresses(spec, product.addresses, "b")
+    a, b = map(as_limbs, (spec.a, b)) if geometry.traits.limbs > 1 else (spec.a, b)
     return {
         "a": packed_input(product)
         if spec.a.packing
-        else geometry.kernel.a.argument(spec.a, product.addresses["a"], min(columns, of_a)),
+        else geometry.kernel.a.argument(a, product.addresses["a"], min(columns, of_a)),
         "b": [geometry.kernel.b.half.argument(b, address, min(rows, of_b)) for address in halves],
     }

@@ -105,6 +105,7 @@ VARIANTS = (
     *_variants(
         "mma-tf32 store-vector-32-bit", DType.fp32, recipe={"precision": "tf32"}, tile_n=72, store="vector"
     ),
+    *_variants("mma-limbs repack-limbs", DType.fp32, recipe={"layout": "rr"}, tile_n=96, stages=4),
     *_variants("block-scales", DType.e4m3, recipe=_using("block_scale"), tile_n=104, cluster_n=2),
     *_variants("block-scales-ahead", DType.e4m3, recipe=_using("block_scale"), tile_m=256, buffers=4),
     *_variants(
@@ -154,7 +155,8 @@ def _taken(geometry: Geometry, is_fast: bool) -> dict[str, object]:
     multicast = config.cluster_m * config.cluster_n > 1
     kind = "fp8" if traits.a_type.is_fp8 else "tf32" if traits.a_type is DType.fp32 else traits.a_type
     taken = {
-        "mma-fp8-fast" if is_fast else f"mma-{kind}": True,
+        "mma-fp8-fast" if is_fast else f"mma-{kind}": traits.limbs == 1,
+        "mma-limbs": traits.limbs > 1,
         "promoted" if traits.promoted else "pipelined": True,
         "a-k-major" if traits.a_k_major else "a-mn-major": True,
         "b-k-major" if traits.b_k_major else "b-mn-major": True,

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemm import Operand, Spec
-from gemm_nvidia_common import NvidiaDevice, Panel, filling_parts, lower
+from gemm_nvidia_common import LIMB_PRODUCTS, NvidiaDevice, Panel, filling_parts, lower
 from gemm_nvidia_sm90.catalogue import TO_FILL, Tiling
 from gemm_nvidia_sm90.geometry import Geometry
 from gemm_nvidia_sm90.jobs import MOST_OWNERS, SUM_BYTES
@@ -70,6 +70,8 @@ class Kernels(NamedTuple):
     step_k: Array
     step_slabs: Array
     stages: Array
+    #: How many times each slab is multiplied.
+    passes: Array
     #: The lines of A and of B in a slab, and whether K is their contiguous axis.
     a_lines: Array
     b_lines: Array
@@ -96,10 +98,12 @@ class Kernels(NamedTuple):
             (
                 *tiling,
                 *(g.cluster_blocks, device.resident_clusters(g.cluster_blocks, 1)),
-                *(g.step_k, g.config.slabs, g.config.stages),
+                *(g.step_k, g.config.slabs * g.traits.limbs, g.config.stages),
+                LIMB_PRODUCTS / g.traits.limbs if g.traits.limbs > 1 else 1,
                 *(g.a.lines, g.b.lines, g.a.k_major, g.b.k_major),
                 *(_box_alignment(g.a), _box_alignment(g.b)),
-                *(g.traits.a_type.itemsize, g.traits.output.itemsize * g.traits.outputs / g.traits.halves),
+                g.traits.a_type.itemsize * g.traits.limbs,
+                g.traits.output.itemsize * g.traits.outputs / g.traits.halves,
                 *(g.strips, g.traits.promoted, g.scale_runs[1] == 1),
                 *(
                     g.config.store == "direct",

@@ -89,7 +89,7 @@ def _takes_any(placement: Placement, cases: Sequence[Case]) -> bool:
     for case in cases:
         with contextlib.suppress(Unsupported):
             check_declared(spec := Entrant(backend, device).spec(case), backend)
-            if backend.configs(spec, device, {}):
+            if not placement.gives_way(spec) and backend.configs(spec, device, {}):
                 return True
     return False
 

@@ -10,6 +10,7 @@ from typing import Any
 from gemm import GemmError, InvalidInput, Unsupported
 from gemm.cli.kit import Placement, place, placements
 from gemm.cli.output import as_options
+from gemm.cli.placement import in_turn
 from gemm.contract import Backend, Device
 from gemm.diagnostics import DataSheet, Explains, Explanation
 from gemm.runtime.config import Fixed, fixed_fields
@@ -63,7 +64,7 @@ def select(
 
 def _first_offer(problem: Problem, places: list[Placement], fixed: Fixed) -> Offer:
     refusals = []
-    for one in places:
+    for one in in_turn(places, problem.spec):
         (answer,) = survey(problem, [one.backend], one.device, fixed, 1 + _RUNNERS_UP)
         if isinstance(answer, Offer):
             return answer
@@ -136,5 +137,7 @@ def _why_not(problem: Problem, backend: Backend, chosen: Offer) -> str:
     (answer,) = survey(problem, [backend], where, ())
     if isinstance(answer, Refusal):
         return as_options(str(answer.error))
+    if reason := backend.gives_way(problem.spec, answer.device):
+        return reason
     is_lower = backend.priority < (chosen.backend.priority or 0)
     return f"it takes the product too, at a {'lower' if is_lower else 'higher'} priority ({backend.priority})"

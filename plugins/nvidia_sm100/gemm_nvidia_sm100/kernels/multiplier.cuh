@@ -14,7 +14,10 @@ class Multiplier {
       : rank(rank), first_accumulator(first_accumulator), scales(first_accumulator) {}
 
   INLINE void multiply_tile(const Tile& tile) {
-    if constexpr (promoted) {
+    if constexpr (limbs > 1) {
+#pragma unroll 1
+      for (int step = 0; step < tile.range.steps; step += limbs) multiply_limbs();
+    } else if constexpr (promoted) {
 #pragma unroll 1
       for (int step = 0; step < tile.range.steps; ++step) fill_accumulator(tile, 1);
     } else {
@@ -33,10 +36,39 @@ class Multiplier {
   Ring<stages> ring = stage_ring();
   Ring<accumulator_count> accumulators = accumulator_ring();
 
-  INLINE void fill_accumulator(const Tile& tile, int steps) {
+  INLINE TensorAddress open_accumulator() const {
     accumulators.wait_until_empty();
     ptx::fence_tensor_after_sync();
-    const TensorAddress sums = first_accumulator + accumulators.stage * tile_n;
+    return first_accumulator + accumulators.stage * tile_n;
+  }
+
+  INLINE void close_accumulator() {
+    ptx::commit(accumulators.full(), rank.pair());
+    accumulators.advance();
+  }
+
+  // Each run has an accumulator of its own, and starts in the stage in which the one before it ends.
+  INLINE void multiply_limbs() {
+    ring.wait_until_full_bounded();
+    for_each_index<0, 2>([&]<int run>() {
+      const Ring<stages> first = ring;
+      ring.advance();
+      ring.wait_until_full_bounded();
+      const int in_stages[] = {first.stage, ring.stage};
+      const TensorAddress sums = open_accumulator();
+      for_each_limb_mma<run>([&](LimbPlace in_a, LimbPlace in_b, bool accumulate) {
+        ptx::mma(sums, a.at(in_stages[in_a.stage], 0, 0, in_a.k_step), b.at(in_stages[in_b.stage], 0, 0, in_b.k_step),
+                 instruction_descriptor, accumulate);
+      });
+      ptx::commit(first.empty(), rank.feeding_pair());
+      close_accumulator();
+    });
+    ptx::commit(ring.empty(), rank.feeding_pair());
+    ring.advance();
+  }
+
+  INLINE void fill_accumulator(const Tile& tile, int steps) {
+    const TensorAddress sums = open_accumulator();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
       ring.wait_until_full_bounded();
@@ -53,7 +85,6 @@ class Multiplier {
       }
       ptx::commit(ring.empty(), rank.feeding_pair());
     }
-    ptx::commit(accumulators.full(), rank.pair());
-    accumulators.advance();
+    close_accumulator();
   }
 };

@@ -1,5 +1,7 @@
 // Blocks with fp32 scales, which the tensor cores cannot apply. Each step of K is summed into an accumulator of its own.
 // The writers promote it: they scale it, and add it to totals in their registers. One more warp brings them the scales.
+//
+// Each run of the limbs of true fp32 is promoted likewise, with one scale for all.
 #pragma once
 #include "accumulators.cuh"
 #include "scale_lines.cuh"
@@ -40,13 +42,15 @@ class Promoter {
   INLINE void sum_tile(const Tile& tile, Accumulators& accumulators) {
     float totals[tile_n] = {};
 #pragma unroll 1
-    for (int left = tile.range.steps;; accumulators.release()) {
-      scales.wait_until_full_bounded();
+    for (int left = limbs > 1 ? tile.range.steps / limbs * 2 : tile.range.steps;; accumulators.release()) {
+      if constexpr (promoted) scales.wait_until_full_bounded();
       accumulators.wait_until_full();
       add_step(totals, accumulators.rows());
-      __syncwarp();
-      if (ptx::elect()) scales.empty().arrive();
-      scales.advance();
+      if constexpr (promoted) {
+        __syncwarp();
+        if (ptx::elect()) scales.empty().arrive();
+        scales.advance();
+      }
       ptx::wait_for_tensor_loads();
       if (--left == 0) break;
     }
@@ -62,10 +66,10 @@ class Promoter {
   // The two scales are multiplied first, so that the bits are the same with A and B swapped.
   INLINE void add_step(float (&totals)[tile_n], TensorAddress sums) const {
     const SharedAddress stage = scale_stage(scales.stage);
-    const float of_row = RowScales::read(stage, threadIdx.x);
+    const float of_row = promoted ? RowScales::read(stage, threadIdx.x) : limb_product_scale;
     for_each_index<0, halves>([&]<int half>() {
       using Columns = ColumnScales<half>;
-      const float of_all = of_row * (is_uniform ? Columns::read(stage, 0) : 1.0f);
+      const float of_all = of_row * (promoted && is_uniform ? Columns::read(stage, 0) : 1.0f);
       for_each_index<0, tile_columns / row_run>([&]<int run>() {
         constexpr int first = half * tile_columns + run * row_run;
         u32 partial[row_run];

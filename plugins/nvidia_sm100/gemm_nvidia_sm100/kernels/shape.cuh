@@ -2,6 +2,7 @@
 #pragma once
 #include "experts.cuh"
 #include "k_ranges.cuh"
+#include "limbs.cuh"
 #include "panel.cuh"
 #include "ring.cuh"
 #include "scheduler.cuh"
@@ -17,6 +18,9 @@ constexpr int writers_barrier = 1;
 constexpr bool promoted = GEMM_PROMOTED;
 constexpr int scale_warp = scheduler_warp + 1, threads = GEMM_THREADS;
 static_assert(threads == (scale_warp + promoted) * warp_threads);
+
+// The stages that the host counts as one step of K: for true fp32, one for each limb.
+constexpr int limbs = GEMM_LIMBS;
 
 // Whether A and B are packed, with 8-bit scales that the tensor cores apply.
 constexpr bool block_scaled = GEMM_ATOMS > 0;
@@ -78,6 +82,7 @@ struct Arguments {
   Strided scales_a, scales_b[GEMM_HALVES];  // those in fp32: of blocks, or NVFP4's multiplier and divisor
   int prefetch_steps;
   Experts experts;
+  Originals originals;  // of limbs
 
   INLINE void prefetch_maps() const {
     a.prefetch_maps();
@@ -136,6 +141,7 @@ struct Tile {
     column = (at.column * cluster_n + rank.n) * tile_columns;
     batch[0] = at.batch[0], batch[1] = at.batch[1];
     range = arguments.ranges.at((arguments.ranges.parts > 1 ? batch[0] * split : 0) + rank.k);
+    range.first *= limbs, range.steps *= limbs;
     if constexpr (tokens_along_k) {
       terms = arguments.experts.tokens_of(batch[0]);
       range = {0, terms.steps(PanelA::slab_k)};

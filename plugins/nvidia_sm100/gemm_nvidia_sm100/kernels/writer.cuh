@@ -3,6 +3,7 @@
 #pragma once
 #include "atoms.cuh"
 #include "promotion.cuh"
+#include "repair.cuh"
 #include "split_sum.cuh"
 
 class Writer {
@@ -14,7 +15,7 @@ class Writer {
     constexpr int slice_columns = slice_groups * group_columns;
     constexpr int last = (tile_columns - 1) / slice_columns * slice_columns;
     const MatrixScales scales(arguments, tile);
-    if constexpr (promoted) {
+    if constexpr (promoted || limbs > 1) {
       promoter.sum_tile(tile, accumulators);
     } else {
       accumulators.wait_until_full();
@@ -66,6 +67,11 @@ class Writer {
     // At once, so that the next tile's MMAs need not wait for this one's stores.
     if constexpr (is_last) accumulators.release();
     for_each_index<0, bands>([&]<int band>() { scales.apply(sums[band]); });
+    if constexpr (limbs > 1) {
+      Repair<bands, groups, warp_rows>{arguments.originals, tile.batch, tile.row + bands * warp * warp_rows,
+                                       tile.column + column, arguments.epilogue.m, arguments.epilogue.n,
+                                       arguments.originals.terms_in(tile.range)}.mend(sums);
+    }
 
     if constexpr (split > 1) {
       for_each_index<0, bands * halves * groups>([&]<int index>() {

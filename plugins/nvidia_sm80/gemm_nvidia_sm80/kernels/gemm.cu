@@ -77,6 +77,8 @@ void GEMM_KERNEL(const __grid_constant__ Arguments arguments) {
   multiply_tile(core, copier, range.steps);
 #if GEMM_PACKED
   core.finish();
+#elif GEMM_IN_LIMBS
+  core.mend(arguments, Tile(arguments));
 #endif
   write_tile(arguments.epilogue, core, Tile(arguments));
 }

@@ -1,6 +1,7 @@
 // mma.sync, and the loads that feed it. Whatever the type, a lane holds a 16×8 block of sums as 4 values, a 16-line
 // block of A as 4 words, and an 8-line block of B as 2. The blocks are 8 words deep.
 #pragma once
+#include "ptx/mma_fp64.cuh"
 #include "shape.cuh"
 
 using Word = Either<is_same<Sum, fp64>, double, u32>;
@@ -17,18 +18,6 @@ INLINE void round_to_tf32(u32& word) { asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(wor
 
 INLINE void mma(float (&d)[4], const u32* a, const u32* b) { GEMM_MMA(GEMM_MMA_TEXT, "+f", "r"); }
 INLINE void mma(int (&d)[4], const u32* a, const u32* b) { GEMM_MMA(GEMM_MMA_TEXT, "+r", "r"); }
-
-INLINE void mma(double (&d)[4], const double* a, const double* b) {
-#if __CUDA_ARCH__ >= 900
-  GEMM_MMA(GEMM_MMA_TEXT, "+d", "d");
-#else
-#pragma unroll
-  for (int word = 0; word < 4; ++word) {
-    asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-                 : "+d"(d[word % 2 * 2]), "+d"(d[word % 2 * 2 + 1]) : "d"(a[word]), "d"(b[word / 2]));
-  }
-#endif
-}
 
 #undef GEMM_MMA
 

@@ -3,6 +3,7 @@
 #include "epilogue.cuh"
 #include "experts.cuh"
 #include "k_ranges.cuh"
+#include "limbs.cuh"
 #include "ptx/shared.cuh"
 #include "scheduler.cuh"
 
@@ -102,6 +103,7 @@ struct Arguments {
   KRanges ranges;
   Strided scales_a, scales_b[GEMM_HALVES];  // of blocks
   Experts experts;
+  Originals originals;  // for true fp32 on the tensor cores
 };
 
 // With experts, their table must have been written.

@@ -54,7 +54,7 @@ template <class Panel, int lines, bool lines_first, int panels = 1> class MmaFra
 
   INLINE void load_block(u32 (&four)[4], SharedAddress stage, int line, int k) const {
     ptx::load_matrices<!Panel::k_major>(four, at(stage, line, k));
-    if constexpr (is_same<typename Panel::Element, fp32>)
+    if constexpr (is_same<typename Panel::Element, fp32> && !GEMM_IN_LIMBS)
       for_each_index<0, 4>([&]<int i>() { ptx::round_to_tf32(four[i]); });
   }
 
@@ -65,13 +65,12 @@ template <class Panel, int lines, bool lines_first, int panels = 1> class MmaFra
   }
 };
 
-class Core {
+class MmaSums {
+ protected:
   static constexpr int blocks_m = warp_m / 16, blocks_n = warp_n / 8;
+  Sum sums[blocks_m][blocks_n][4] = {};
 
  public:
-  static constexpr int slices = step_k / slice_k, copying_slices = slices - 1;
-  static_assert(slices % 2 == 0);
-
   // Where the sums lie, as `output.cuh` asks.
   static constexpr int lane_rows = 8, lane_row_spacing = 1;
   static constexpr int row_of(int row) { return 8 * row; }
@@ -80,6 +79,15 @@ class Core {
   INLINE static int lane_row() { return ptx::lane() / 4; }
   INLINE static int lane_column() { return ptx::lane() % 4 * 2; }
   template <int row, int pair> INLINE const Sum* two() const { return &sums[row / 2][pair][row % 2 * 2]; }
+};
+
+#if GEMM_IN_LIMBS
+#include "limb_core.cuh"
+#else
+class Core : public MmaSums {
+ public:
+  static constexpr int slices = step_k / slice_k, copying_slices = slices - 1;
+  static_assert(slices % 2 == 0);
 
   // The scales go with the last slice, since the stage may be refilled while that is multiplied.
   template <int slice> INLINE void load(SharedAddress stage) {
@@ -113,7 +121,6 @@ class Core {
 #else
   MmaFragments<PanelB, warp_n, false, halves> b{warp_column()};
 #endif
-  Sum sums[blocks_m][blocks_n][4] = {};
   // The tensor cores keep only about 14 bits of an FP8 sum. So each step is summed afresh, and then added in fp32.
   Sum partial[blocks_m][blocks_n][4];
   LaneScales scales;
@@ -127,3 +134,4 @@ class Core {
     }
   }
 };
+#endif

@@ -2,6 +2,7 @@
 #pragma once
 #include "k_ranges.cuh"
 #include "last_wave.cuh"
+#include "limbs.cuh"
 #include "shape.cuh"
 
 #if GEMM_PACKED
@@ -35,6 +36,7 @@ struct Arguments {
   Strided scales_a, scales_b[GEMM_HALVES];  // of blocks
   Experts experts;
   Gather gather;
+  Originals originals;  // of limbs
 
   INLINE void prefetch_maps() const {
     a.prefetch_maps();

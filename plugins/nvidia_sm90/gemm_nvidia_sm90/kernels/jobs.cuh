@@ -77,7 +77,7 @@ template <class Multiply> INLINE Tile tile_around(const Arguments& arguments, Ra
   return tile;
 }
 
-// The steps of K that a block multiplies, in one job.
+// The steps of K that a block multiplies, in one job. Here each fills one stage.
 struct Range : KRange {
   INLINE Range(const Arguments& arguments, Rank rank, u32 job) {
     if constexpr (tokens_along_k) {
@@ -91,6 +91,7 @@ struct Range : KRange {
       first = piece * wave.piece_steps;
       steps = piece == wave.pieces - 1 ? arguments.ranges.steps - first : wave.piece_steps;
     }
+    first *= limbs, steps *= limbs;
   }
 };
 

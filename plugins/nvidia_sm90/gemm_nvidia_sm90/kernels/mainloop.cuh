@@ -5,6 +5,8 @@
 #include "wgmma.cuh"
 #if GEMM_PACKED
 #include "packed_step.cuh"
+#elif GEMM_LIMBS > 1
+#include "limb_loop.cuh"
 #endif
 
 // Each consumer warp releases a stage to every block that loads a share of it.
@@ -29,11 +31,16 @@ class Mainloop {
 #if GEMM_PACKED
     packed.start_job(sums, arguments, rank, job);
 #endif
+#if GEMM_LIMBS > 1
+    LimbLoop(a, b).multiply(sums, ring, ptx::uniform(steps), [&](ptx::Mbarrier empty) { release(empty); }, meanwhile);
+    repair(sums, arguments, consumer, rank, job);
+#else
     if constexpr (GEMM_PROMOTED) {
       multiply_promoted(sums, ptx::uniform(steps), meanwhile);
     } else {
       multiply_pipelined(sums, ptx::uniform(steps), meanwhile);
     }
+#endif
   }
 
   INLINE void finish_tile(Sums& sums) const {

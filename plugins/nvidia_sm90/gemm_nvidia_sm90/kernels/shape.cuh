@@ -31,6 +31,9 @@ constexpr int gather_warps = GEMM_GATHER_WARPS;
 constexpr int slabs = GEMM_SLABS;
 constexpr int stages = GEMM_STAGES;
 
+// The stages that the host counts as one step of K: for true fp32, one for each limb.
+constexpr int limbs = GEMM_LIMBS;
+
 // A cluster is cluster_m by cluster_n tiles, `split` times over, with the rank counting down M first.
 constexpr int cluster_m = GEMM_CLUSTER_M, cluster_n = GEMM_CLUSTER_N, split = GEMM_SPLIT;
 constexpr int cluster_blocks = cluster_m * cluster_n * split;
