@@ -235,7 +235,7 @@ def test_wrong_arguments_are_answered_with_the_right_ones(tmp_path, monkeypatch)
         (tmp_path, "model.layers.0.mlp", f"no such layer; the nearest: {NAME}"),
         (tmp_path, 3, "a layer's name"),
         (tmp_path / "model.safetensors", NAME, "name the folder"),
-        (tmp_path / "none", NAME, "no such folder"),
+        (tmp_path / "none", NAME, "no such folder.*snapshot_download"),
         (None, NAME, "folder is a path"),
     ]:
         with pytest.raises(gemm.InvalidInput, match=message):

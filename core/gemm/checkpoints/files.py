@@ -55,10 +55,13 @@ class Checkpoint(Tensors):
     """A folder. Opening one reads its settings and its list of tensors, and none of their data."""
 
     def __init__(self, folder: Path) -> None:
-        if not folder.is_dir():
+        if not folder.exists():
             raise InvalidInput(
-                "name the folder that holds it" if folder.exists() else "there is no such folder"
+                "there is no such folder; for a model on the Hub, "
+                "pass the folder that huggingface_hub.snapshot_download gives"
             )
+        if not folder.is_dir():
+            raise InvalidInput("name the folder that holds it")
         method, settings = read_settings(folder)
         self._opened: dict[Path, Safetensors] = {}
         self._homes = self._indexed(folder) if (folder / INDEX).exists() else self._listed(folder)
