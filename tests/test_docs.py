@@ -1,4 +1,4 @@
-"""Each example in the docs runs. The tutorial in plugins.md and installation have tests of their own."""
+"""Each example in the docs runs. The guide to plugins and installation have tests of their own."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from gemm.runtime.tuning import read_tuning
 from gemm_tools.bench.suite import read_suite
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+PAGES = {path.name: path for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"))}
 #: The commands that take more than a few seconds.
 SLOW = re.compile(r"conform|bench|tune|warm|pytest")
 
@@ -31,7 +31,7 @@ def commands(page, language):
 
 
 def pages_with(find, language):
-    return [page for page in PAGES if page != "plugins.md" and find(page, language)]
+    return [page for page in PAGES if page != "ship-a-plugin.md" and find(page, language)]
 
 
 def run(words, folder):
@@ -53,10 +53,13 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in pages_with(blocks, "python") if page != "cli.md"])
-def test_python_examples_run_and_their_assertions_hold(page):
+def test_python_examples_run_and_their_assertions_hold(page, request):
     namespace = {}
     for example in blocks(page, "python"):
-        assert "assert" in example
+        if example.endswith("gemm.torch.enable()\n"):  # the README's first, which has no result to check
+            request.addfinalizer(lambda: namespace["gemm"].torch.disable())
+        else:
+            assert "assert" in example
         exec(compile(example, page, "exec"), namespace)
 
 

@@ -5,6 +5,7 @@ import shlex
 import site
 import subprocess
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -44,7 +45,8 @@ def shell(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["docs/plugins.md", pytest.param("tests/compatibility/tutorial.md", marks=pytest.mark.slow)]
+    "page",
+    ["docs/guides/ship-a-plugin.md", pytest.param("tests/compatibility/tutorial.md", marks=pytest.mark.slow)],
 )
 def test_the_tutorial_goes_from_the_scaffold_to_a_certified_cuda_kernel(shell, tmp_path, page):
     tutorial, reports = (ROOT / page).read_text(), []
@@ -59,6 +61,9 @@ def test_the_tutorial_goes_from_the_scaffold_to_a_certified_cuda_kernel(shell, t
     assert evidence == ["hardware", "emulated"]
     certificate = json.loads((tmp_path / "tiny.json").read_text())
     assert (certificate["passed"], certificate["plugin_version"]) == (True, "gemm-tiny 0.1.0")
+    if "pip wheel" in tutorial:
+        with zipfile.ZipFile(tmp_path / "gemm_tiny-0.1.0-py3-none-any.whl") as wheel:
+            assert "gemm_tiny/multiply.cu" in wheel.namelist()
 
     right, wrong, command = re.search(r"change `(.+?)` to `(.+?)`.*?`(gemm .+?)`", tutorial, re.S).groups()
     kernel = tmp_path / "tiny" / "gemm_tiny" / "multiply.cu"

@@ -138,7 +138,8 @@ def test_a_struct_must_be_declared_plainly(declared, head):
 
 
 def test_the_docs_example_gives_the_tutorials_argument(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "plugins.md").read_text("utf-8")
+    docs = Path(__file__).parents[2] / "docs"
+    page = "".join((docs / name).read_text("utf-8") for name in ("guides/ship-a-plugin.md", "plugins.md"))
     (tmp_path / "multiply.cu").write_text(re.search(r"```cpp\n(.*?)```", page, re.DOTALL)[1])
     x = Operand(DType.fp32, Layout.dense((5, 5), "c"))
     scope = {"__file__": tmp_path / "__init__.py", "gemm_kit": gemm_kit}
