@@ -183,8 +183,10 @@ def test_an_experts_halves_may_be_separate(backend, format, device):
     b, up = (weights(format, 72, batch=(4,), seed=seed) for seed in (0, 1))
     call = {"offsets": np.int32([3, 3, 70, 85]), "activation": "swiglu"}
     d = multiply(Call(a, b, **call, gate={"b_up": up}, backend=backend, device=device))
-    both = np.concatenate([b.dequantize(), up.dequantize()], -1).astype(bfloat16)
-    assert gemm.verify(d, a, both, **call)
+    dtype = bfloat16 if format == "int4" else np.float32  # the kernels keep NVFP4's weights exact
+    both = np.concatenate([b.dequantize(), up.dequantize()], -1).astype(dtype)
+    verdict = gemm.verify(d, a.astype(dtype), both, **call)
+    assert verdict, str(verdict)
 
 
 @everywhere
