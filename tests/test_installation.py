@@ -3,6 +3,7 @@
 GEMM_TEST_PYTHONS may name further interpreters, separated as PATH is.
 """
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -76,6 +77,23 @@ def test_a_fresh_installation_runs_and_conforms(python, source, wheel, gemm, tmp
     assert "HGMMA" in gemm("explain --card h100 --sass")
     gemm("new-plugin mine")
     assert (tmp_path / "mine" / "pyproject.toml").exists()
+    if python == sys.executable:
+        assert_enable_takes_a_product(tmp_path)
+
+
+def assert_enable_takes_a_product(folder):
+    """PyTorch takes gigabytes, so this environment lends its own, last on the path."""
+    [packages] = folder.glob("venv/lib/*/site-packages")
+    (packages / "lent.pth").write_text(str(Path(importlib.util.find_spec("torch").origin).parents[1]))
+    program = """if True:
+        import torch
+        import gemm.torch
+        with gemm.torch.enable(backend="reference"):
+            assert (torch.ones(4, 8) @ torch.ones(8, 2) == 8).all()
+        print(gemm.torch.report().taken, gemm.__file__)
+    """
+    printed = output_of("venv/bin/python", "-c", program, cwd=folder)
+    assert printed.strip() == f"1 {packages / 'gemm' / '__init__.py'}"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="PyTorch has these pins on Linux")
