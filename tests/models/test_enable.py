@@ -336,6 +336,12 @@ def test_the_report_prints_its_counts_and_reasons():
     ]
 
 
+def test_an_empty_report_says_that_only_a_gpus_tensors_count():
+    with gemm.torch.enable():
+        whole(2, 2, dtype=torch.float32) @ whole(2, 2, dtype=torch.float32)
+    assert "only the products of tensors on a GPU" in str(gemm.torch.report())
+
+
 @pytest.mark.parametrize(
     ("backend", "message"), [("sm91", "unknown backend"), ("mublas", "PyTorch does not")]
 )

@@ -37,6 +37,8 @@ class Report:
         lines = [f"gemm took {self.taken:,} of {self.taken + self.passed:,} products"]
         lines += [f"{count:>10,}  taken by {name}" for name, count in self.backends.items()]
         lines += [f"{count:>10,}  passed on: {reason}" for reason, count in self.reasons.items()]
+        if not self.taken + self.passed:
+            lines.append("unless it is given a backend, enable() sees only the products of tensors on a GPU")
         return "\n".join(lines)
 
 
