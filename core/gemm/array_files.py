@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import difflib
+import functools
 import json
 import lzma
 import math
@@ -91,6 +92,9 @@ class Safetensors:
                 header_bytes = int.from_bytes(_take(file, 8), "little")
                 if header_bytes > _MAX_SAFETENSORS_HEADER_BYTES:
                     raise _Malformed(f"its header is damaged: it claims to take {header_bytes:,} bytes")
+                self._data_bytes = path.stat().st_size - 8 - header_bytes
+                if self._data_bytes < 0:
+                    raise _Malformed("it is truncated")
                 self._header: dict[str, Any] = json.loads(_take(file, header_bytes))
         self._header.pop("__metadata__", None)
         self.path, self._data_start = path, 8 + header_bytes
@@ -113,7 +117,28 @@ class Safetensors:
             )
             if end - start != stored.nbytes:
                 raise _Malformed(f"its header is damaged: {name}'s shape and byte range disagree")
-            return _complete(stored, path.stat().st_size - offset)
+            _complete(stored, self._data_bytes - start)
+            if self._misfit:
+                raise _Malformed(self._misfit)
+            return stored
+
+    @functools.cached_property
+    def _misfit(self) -> str | None:
+        """The arrays must fill the file exactly. Otherwise any of them may not be where the header says."""
+        ranges, reached = [], 0
+        for name, entry in self._header.items():
+            match entry:
+                case {"data_offsets": [int(start), int(end)]}:
+                    ranges.append((start, end, name))
+                case _:
+                    return f"its header is damaged at {name}"
+        for start, end, name in sorted(ranges):
+            if start != reached:
+                return f"its header is damaged: {name} does not start where the array before it ends"
+            reached = end
+        if reached != self._data_bytes:
+            return f"it is truncated or damaged: it has {self._data_bytes:,} bytes of data, not {reached:,}"
+        return None
 
 
 def find_array(text: str) -> Stored:

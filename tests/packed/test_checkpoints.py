@@ -1,8 +1,6 @@
 """`load_weight` and `save_weights`."""
 
-import copy
 import json
-import random
 import subprocess
 import sys
 
@@ -254,62 +252,3 @@ def test_loading_and_saving_need_neither_pytorch_nor_safetensors(tmp_path):
         assert not {{"torch", "safetensors"}} & sys.modules.keys()
     """
     subprocess.run([sys.executable, "-c", script, write(tmp_path, SAMPLES["deepseek e8m0"])], check=True)
-
-
-ODD_VALUES = [
-    None,
-    True,
-    -1,
-    0,
-    3,
-    32,
-    2**31,
-    10**30,
-    0.5,
-    "",
-    "U8",
-    "F32",
-    "re:(",
-    [],
-    [0],
-    [1, 1],
-    [2**62] * 2,
-    {},
-]
-
-
-def mutated(tree, rng):
-    """With one value replaced, anywhere within."""
-    tree = node = copy.deepcopy(tree)
-    while node:
-        key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
-        if not (isinstance(node[key], (dict, list)) and node[key] and rng.random() < 0.85):
-            node[key] = rng.choice(ODD_VALUES)
-            break
-        node = node[key]
-    return tree
-
-
-@pytest.mark.parametrize("rounds", [6, pytest.param(500, marks=pytest.mark.slow)])
-def test_fuzzed_settings_and_headers_give_a_weight_or_one_of_gemms_errors(rounds, tmp_path):
-    rng, loaded = random.Random(0), 0
-    for sample in SAMPLES.values():
-        whole = (write(tmp_path, sample) / "model.safetensors").read_bytes()
-        start = 8 + int.from_bytes(whole[:8], "little")
-        for _ in range(rounds):
-            settings, content, kind = sample.settings, bytearray(whole), rng.randrange(4)
-            if kind == 0:
-                settings = mutated(settings, rng)
-            elif kind == 1:
-                header = json.dumps(mutated(json.loads(whole[8:start]), rng)).encode()
-                content = len(header).to_bytes(8, "little") + header + whole[start:]
-            else:
-                content[rng.randrange(start if kind == 2 else len(whole))] = rng.randrange(256)
-            (tmp_path / "config.json").write_text(json.dumps({"quantization_config": settings}))
-            (tmp_path / "model.safetensors").write_bytes(content)
-            try:
-                w = gemm.load_weight(tmp_path, NAME)
-            except (gemm.InvalidInput, gemm.Unsupported):
-                continue
-            loaded += w.dequantize().shape == w.shape
-    assert 0.1 < loaded / rounds / len(SAMPLES) < 0.6

@@ -73,6 +73,10 @@ class Checkpoint(Tensors):
             raise InvalidInput(f"{name} is in both {path.name} and {others[0].name}, and no index says which")
         return self._open(path).find(name)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(path.stat().st_size for path in {paths[0] for paths in self._homes.values()})
+
     def _open(self, path: Path) -> Safetensors:
         if path not in self._opened:
             self._opened[path] = Safetensors(path)

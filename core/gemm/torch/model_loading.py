@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from gemm.checkpoints.files import Checkpoint
 from gemm.checkpoints.loading import as_path, explained
-from gemm.errors import InvalidInput, Unsupported
+from gemm.checkpoints.settings import read_json
+from gemm.errors import GemmError, InvalidInput, Unsupported
 from gemm.torch import mlp
 from gemm.torch.calls import torch_dtype
 from gemm.torch.packed import device_named
@@ -22,6 +24,8 @@ from gemm.torch.renaming import Renaming
 
 #: Tensors of a checkpoint that concern activations or the KV cache, which stay in the model's type.
 _PASSED_OVER = r"\.([qkv]|kv|prob)_(scale|zero_point)$"
+#: The settings that count modules or matrices. Each of those takes time to make, even with no memory.
+_COUNTS, _MAX_COUNT = re.compile(r"(n|num)_(\w+_)?(layers?|experts)|(en|de)coder_layers|depth"), 4096
 
 
 class _Hollow(NamedTuple):
@@ -68,7 +72,9 @@ def load_model(folder: str | os.PathLike[str], *, device: object = "cpu", dtype:
             raise InvalidInput(
                 "none of its weights is quantised; load it as usual, and see convert(weights=)"
             )
-        config, architecture = _architecture(transformers, path)
+        _check_counts(read_json(path / "config.json"))
+        with _in_transformers():
+            config, architecture = _architecture(transformers, path)
         hollows: list[_Hollow] = []
 
         class Hollowed(architecture):  # type: ignore[misc, valid-type]
@@ -76,15 +82,17 @@ def load_model(folder: str | os.PathLike[str], *, device: object = "cpu", dtype:
                 """`from_pretrained` makes the model here, with no memory, and then loads what is left."""
                 model = architecture(*arguments, **keywords)
                 hollows.extend(_hollow_out(model, checkpoint, quantised))
+                _check_size(model, checkpoint)
                 return model
 
-        model, report = Hollowed.from_pretrained(
-            path,
-            config=config,
-            dtype=torch_dtype(dtype) or "auto",
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
+        with _in_transformers():
+            model, report = Hollowed.from_pretrained(
+                path,
+                config=config,
+                dtype=torch_dtype(dtype) or "auto",
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+            )
         for name, found, wanted in sorted(report["mismatched_keys"]):
             raise InvalidInput(
                 f"the tensor {name} has shape {tuple(found)}, where the model has {tuple(wanted)}"
@@ -101,6 +109,35 @@ def load_model(folder: str | os.PathLike[str], *, device: object = "cpu", dtype:
     for module in model.modules():
         mlp.fuse(module)
     return model.eval()
+
+
+@contextlib.contextmanager
+def _in_transformers() -> Iterator[None]:
+    """It answers a bad setting with whatever error the setting happens to cause."""
+    try:
+        yield
+    except (GemmError, MemoryError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:400]
+        raise InvalidInput(f"transformers raised {type(error).__name__}: {cause}") from error
+
+
+def _check_counts(config: Mapping[str, Any]) -> None:
+    for key, value in config.items():
+        if isinstance(value, dict) and key.endswith("_config"):
+            _check_counts(value)
+        elif _COUNTS.fullmatch(key) and isinstance(value, int) and value > _MAX_COUNT:
+            raise InvalidInput(f"config.json gives {key} as {value:,}, and the limit is {_MAX_COUNT:,}")
+
+
+def _check_size(model: Any, checkpoint: Checkpoint) -> None:
+    """`transformers` would allocate all that the files lack. The margin is for ties and better errors."""
+    elements = sum(parameter.numel() for parameter in model.parameters())
+    if elements > 4 * checkpoint.nbytes + 2**20:
+        raise InvalidInput(
+            f"config.json has {elements:,} dense weights, and the files have {checkpoint.nbytes:,} bytes"
+        )
 
 
 def _architecture(transformers: Any, path: os.PathLike[str]) -> tuple[Any, Any]:
