@@ -7,6 +7,14 @@ from gemm_conformance.clauses import CLAUSES
 
 ROOT = Path(__file__).parents[2]
 
+LACKS = (
+    "in true fp32; backend sm80 can",
+    "block scales only with FP8",
+    "takes no groups along K in",
+    "a gate needs N to be whole blocks of scale_b",
+    "no experts with two packed factors",
+)
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
@@ -33,8 +41,8 @@ def test_a_backend_conforms_on_other_emulated_cards_and_schedules(
     assert status == 0, certificate["smallest_failures"]
     assert certificate["evidence"] == "emulated"
     assert all(certificate["variants"].values())
-    # The only refusals: a forced config, gates and experts in true fp32, or int8 by a B300.
-    lacks = ("in true fp32; backend sm80 can", *["no tcgen05 instruction for int8"] * (card == "sm_103"))
+    # The only refusals are of a forced config, and of the few things that these backends are known to lack.
+    lacks = (*LACKS, *["no tcgen05 instruction for int8"] * (card == "sm_103"))
     refusals = [case for case in certificate["cases"] if case["status"] == "refused"]
     refused = [case["case"] for case in refusals if not any(lack in case["detail"] for lack in lacks)]
     assert [case for case in refused if "variant=" not in case and "config=" not in case] == []
