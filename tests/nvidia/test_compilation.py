@@ -134,7 +134,7 @@ def test_the_choices_for_the_default_suite_assemble_cleanly():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("dtype", "layout"), [("bf16", "rc"), ("bf16", "rr"), ("bf16", "cr"), ("e4m3", "rc")]
+    ("dtype", "layout"), [("bf16", "rc"), ("bf16", "rr"), ("bf16", "cr"), ("e4m3", "rc"), ("fp32", "rc")]
 )
 def test_sm90s_whole_catalogue_assembles_cleanly(dtype, layout):
     spec = spec_for(256, 256, 1 << 15, dtype, layout)
