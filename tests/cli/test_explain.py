@@ -17,7 +17,8 @@ WIDE = "swap=false,tile_m=128,tile_n=256,cluster_m=2,cluster_n=1,split=1,parts=1
     ("card", "options", "backend"),
     [
         ("H100", "", "sm90"),
-        ("h200", "--dtype fp32", "sm80"),
+        ("h200", "--dtype fp32", "sm90"),
+        ("h200", "--dtype fp32 --shape 16x4096x4096", "sm80"),
         ("b200", "", "sm100"),
         ("RTX 4090", "--dtype e4m3", "sm80"),
         ("s4000", "", "musa"),

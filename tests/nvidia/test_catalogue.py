@@ -166,8 +166,7 @@ def test_the_command_lists_the_products_of_a_fused_mlp(monkeypatch):
     ("dtype", "card", "backends"),
     [("fp32", "h100", ["sm90", "sm80"]), ("fp32", "b200", ["sm80"]), ("tf32", "h100", ["sm90"])],
 )
-def test_a_kind_is_warmed_on_each_backend_that_serves_some_size_of_it(monkeypatch, dtype, card, backends):
-    monkeypatch.setattr(find_backend("sm90"), "splits_fp32", "where it pays")
+def test_a_kind_is_warmed_on_each_backend_that_serves_some_size_of_it(dtype, card, backends):
     spec = replace(LAYER, m=2048, dtype=dtype).problem().spec
     orders = catalogue.orders_at_any_size(catalogue.places(None, None, card), spec)
     assert [order[0].backend.name for order in orders] == backends

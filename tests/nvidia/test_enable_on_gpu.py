@@ -130,7 +130,6 @@ def test_a_large_fp32_layer_trains_on_the_tensor_cores_with_no_more_error():
         return torch.stack([y, *torch.autograd.grad(y, leaves, upstream.to(dtype))])
 
     exact, stock = by_pytorch(lambda: (passes(torch.float64), passes(torch.float32)))
-    gemm.torch.enable(backend="sm90")
     ours = passes(torch.float32)
     assert gemm.torch.report().backends == {"sm90": 3}
     assert (ours - exact).norm() <= (stock - exact).norm()

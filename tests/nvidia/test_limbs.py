@@ -221,19 +221,17 @@ def chosen(case, card="h100"):
     ],
     ids=lambda value: getattr(value, "shape", value),
 )
-def test_it_is_the_default_only_where_it_can_run_and_pays(monkeypatch, case, backend):
-    monkeypatch.setattr(find_backend("sm90"), "splits_fp32", "where it pays")
+def test_it_is_the_default_only_where_it_can_run_and_pays(case, backend):
     assert chosen(case).backend.name == backend
 
 
-@pytest.mark.parametrize("card", ["a100", "rtx4090", "h100", "b200"])
+@pytest.mark.parametrize("card", ["a100", "rtx4090", "b200"])
 def test_it_is_the_default_on_no_card_whose_rounding_has_not_been_seen(card):
     offer = chosen(Case("", 4096, 4096, 4096, "fp32"), card)
     assert (offer.backend.name, offer.configs[0].limbs) == ("sm80", False)
 
 
-def test_scratch_memory_is_bounded_however_large_the_product(monkeypatch):
-    monkeypatch.setattr(find_backend("sm90"), "splits_fp32", "where it pays")
+def test_scratch_memory_is_bounded_however_large_the_product():
     offer = chosen(Case("", 30_000, 20_001, 16_384, "fp32"))
     design = offer.backend._whole_design(offer.spec, offer.configs[0], offer.device)
     assert "mma-limbs" in design.variants

@@ -10,10 +10,10 @@ from gemm_kit import round_up
 from gemm_nvidia_common.limbs import LIMB_BYTES, LIMB_PRODUCTS, LIMB_STEP, limb_bytes
 from gemm_nvidia_common.sections import MOST_LIMB_BYTES, Sections
 
-#: The shares of the peaks that kernels reach: of the tensor cores, of the FMA units, and of memory.
+#: The shares of the peaks that kernels reach on an H200: of the tensor cores, the FMA units and memory.
 _TENSOR_SHARE, _FMA_SHARE, _MEMORY_SHARE = 0.72, 0.72, 0.8
-#: What the further launch and the longer start of the main one take, in seconds.
-_START = 4e-6
+#: By how many seconds the two launches' fixed costs exceed those of the FMA kernel.
+_START = 2e-6
 #: The shortest side of a tile.
 _SIDE = 64
 

@@ -50,7 +50,7 @@ class Sm90(NvidiaBackend):
     variants = VARIANTS
     needs = "a Hopper GPU"
     emulated_capability = (9, 0)
-    splits_fp32 = "when named"
+    splits_fp32 = "where it pays"
 
     def takes(self, capability: tuple[int, int]) -> bool:
         return capability == self.emulated_capability
