@@ -95,10 +95,13 @@ class Walk {
   // All of the step's loads from the matrix are issued before the first is used.
   template <bool is_whole> INLINE void take_step(Sums& sums) {
     Run<Real, run> held[k_runs][line_runs] = {};
-    for_each_run<is_whole>([&](int at) {
 #pragma unroll
-      for (int i = 0; i < line_runs; ++i) held[at][i] = ptx::load_once<Real, run>(lines[i] + at * (spacing * matrix_stride));
-    });
+    for (int at = 0; at < k_runs; ++at) {
+      if (!is_whole && at * spacing >= k_left) continue;
+#pragma unroll
+      for (int i = 0; i < line_runs; ++i)
+        held[at][i] = ptx::load_once<Real, run>(lines[i] + at * (spacing * matrix_stride));
+    }
     for_each_index<0, k_runs>([&]<int at>() {
 #pragma unroll
       for (int vector = 0; vector < vectors; ++vector) {
@@ -121,13 +124,6 @@ class Walk {
   const Real *lines[line_runs], *others[vectors];
   int k_left;
 
-  template <bool is_whole, class Body> INLINE void for_each_run(Body body) const {
-#pragma unroll
-    for (int at = 0; at < k_runs; ++at) {
-      if (is_whole || at * spacing < k_left) body(at);
-    }
-  }
-
   INLINE void advance(int depth) {
     k_left -= depth;
 #pragma unroll
@@ -148,20 +144,24 @@ INLINE void add_within_warps(Sums& sums, const Place& place, Real* shared) {
   }
   if (threadIdx.x & place.lane_mask) return;
 #pragma unroll
-  for (int i = 0; i < own_lines * vectors; ++i)
-    shared[(place.share * vectors + i % vectors) * place.tile_lines() + place.line(i / vectors)] = sums[i / vectors][i % vectors];
+  for (int i = 0; i < own_lines * vectors; ++i) {
+    const int line = i / vectors, vector = i % vectors;
+    shared[(place.share * vectors + vector) * place.tile_lines() + place.line(line)] = sums[line][vector];
+  }
 }
 
 INLINE void write_tile(const Arguments& arguments, const Place& place, const TilePosition& tile, const Real* shared) {
   const int lines = place.tile_lines(), line_bits = __ffs(lines) - 1, elements = vectors * lines;
 #pragma unroll 1
   for (int element = threadIdx.x; element < elements; element += threads) {
-    const int line = tile.row * lines + (element & (lines - 1)), vector = tile.column * vectors + (element >> line_bits);
+    const int line = tile.row * lines + (element & (lines - 1));
+    const int vector = tile.column * vectors + (element >> line_bits);
     if (line >= arguments.matrix.count || vector >= arguments.vectors.count) continue;
     Real sum = shared[element];
 #pragma unroll 4
     for (int share = 1; share < place.shares; ++share) sum += shared[share * elements + element];
-    Epilogue(arguments.epilogue, tile.batch, matrix_is_a ? line : vector, matrix_is_a ? vector : line).write_one(sum, 0, 0);
+    const int row = matrix_is_a ? line : vector, column = matrix_is_a ? vector : line;
+    Epilogue(arguments.epilogue, tile.batch, row, column).write_one(sum, 0, 0);
   }
 }
 

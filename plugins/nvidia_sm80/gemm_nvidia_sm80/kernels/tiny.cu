@@ -29,7 +29,7 @@ struct Arguments {
   int k, block_products, inner_batch;
   Divisor inner_blocks;
   Divisor product_tiles, row_tiles;  // the threads' tiles in a matrix of D, and across it
-  int column_tiles;                  // and down it
+  int column_tiles;                  // down it
 };
 
 // For matrices that follow each other with no gap. Whatever their size, they go in vectors.
@@ -42,14 +42,15 @@ INLINE void copy_dense(const Factor& factor, SharedAddress to, const u8* from, i
   }
 }
 
-template <int unit_bytes> INLINE void copy_strips(const Factor& factor, SharedAddress to, const u8* from, int matrices) {
+template <int unit_bytes>
+INLINE void copy_strips(const Factor& factor, SharedAddress to, const u8* from, int matrices) {
 #pragma unroll 2
   for (int index = threadIdx.x; index < matrices * factor.matrix_units.value; index += blockDim.x) {
     const auto [matrix, in_matrix] = factor.matrix_units.divide(index);
     const auto [strip, unit] = factor.strip_units.divide(in_matrix);
-    ptx::copy_async<unit_bytes>(
-        to + matrix * factor.matrix_pitch + strip * factor.strip_pitch + unit * unit_bytes,
-        from + u32(matrix) * factor.batch_strides[0] + u32(strip) * factor.strip_stride + u32(unit) * factor.unit_stride);
+    const u8* strip_start = from + u32(matrix) * factor.batch_strides[0] + u32(strip) * factor.strip_stride;
+    ptx::copy_async<unit_bytes>(to + matrix * factor.matrix_pitch + strip * factor.strip_pitch + unit * unit_bytes,
+                                strip_start + u32(unit) * factor.unit_stride);
   }
 }
 
@@ -119,7 +120,8 @@ INLINE void multiply_tile(const Arguments& arguments, const int (&batch)[2], int
   });
 }
 
-extern "C" __global__ __launch_bounds__(GEMM_MOST_THREADS) void GEMM_KERNEL(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ __launch_bounds__(GEMM_MOST_THREADS)
+void GEMM_KERNEL(const __grid_constant__ Arguments arguments) {
   const auto [outer, inner_block] = arguments.inner_blocks.divide(blockIdx.x);
   const int first[2] = {inner_block * arguments.block_products, outer};
   const int products = min(arguments.block_products, arguments.inner_batch - first[0]);

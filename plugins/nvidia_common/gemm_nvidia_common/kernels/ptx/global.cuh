@@ -17,7 +17,8 @@ template <class Element, int count> INLINE Run<Element, count> load_once(const E
     to[0] = *from;
   } else if constexpr (is_same<Element, double>) {
     static_assert(count == 2);
-    asm volatile("ld.global.L1::no_allocate.L2::128B.v2.f64 {%0, %1}, [%2];" : "=d"(to[0]), "=d"(to[1]) : "l"(from) : "memory");
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v2.f64 {%0, %1}, [%2];"
+                 : "=d"(to[0]), "=d"(to[1]) : "l"(from) : "memory");
   } else {
     static_assert(count == 4);
     asm volatile("ld.global.L1::no_allocate.L2::128B.v4.f32 {%0, %1, %2, %3}, [%4];"
