@@ -9,8 +9,10 @@ from gemm_tools.bench.case import Case
 @pytest.mark.parametrize(
     ("case", "reason"),
     [
-        (Case("", 8192, 8192, 1024, "fp32", "rc"), "stored as [N, K]"),
-        (Case("", 1, 4096, 4096, "fp32", "rr"), "with vectors"),
+        (Case("", 768, 768, 768, "fp32", "rc"), "stored as [N, K]"),
+        (Case("", 8192, 8192, 1024, "fp32", "rc"), None),
+        (Case("", 1, 4096, 4096, "fp32", "rr"), None),
+        (Case("", 24, 24, 24, "fp32", "rr", 50_000), None),
         (Case("", 32, 500, 1, "fp32", "rr"), "with vectors"),
         (Case("", 24, 24, 24, "bf16", "rr", 50_000), "tiny matrices"),
         (Case("", 4096, 4096, 4096, "fp32", "rr"), None),

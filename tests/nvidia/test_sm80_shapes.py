@@ -81,6 +81,7 @@ def test_a_matrix_times_vectors_is_right_however_it_is_stored(seed, device):
         (Case("", 1, 4096, 4096, "fp32", batch_invariant=True), {}, "tiled"),
         (Case("", 1, 4096, 4096, "fp32", activation="swiglu"), {}, "tiled"),
         (Case("", 1, 4096, 4096, "tf32"), {}, "tiled"),
+        (Case("", 2048, 2048, 2048, "fp32"), {"limbs": True}, "tiled"),
         (Case("", 4, 4, 4, "bf16", batch=1000), {}, "tiled"),
     ],
 )
@@ -113,11 +114,50 @@ def test_a_config_is_refused_with_its_rule(case, fixed, rule):
 @pytest.mark.slow
 @pytest.mark.parametrize("batch", [1, 500])
 @pytest.mark.parametrize(("dtype", "layout"), [("fp32", "rc"), ("fp32", "rr"), ("fp64", "cr")])
-def test_a_catalogue_holds_the_kernels_of_thin_and_tiny_products(dtype, layout, batch):
+def test_a_catalogue_holds_the_kernels_of_thin_tiny_and_turned_products(dtype, layout, batch):
     kind, backend = Case("", 256, 256, 256, dtype, layout, batch), Sm80()
     listed = {one.program for one in backend.catalogue(kind.problem().spec, H100)}
-    for m, n, k in itertools.product([4, 8, 32, 4096], [4, 8, 32, 4096], [16, 4096, 65536]):
+    for m, n, k in itertools.product([4, 8, 32, 512, 4096], [4, 8, 32, 512, 4096], [16, 4096, 65536]):
         launches = backend.design(
             (case := replace(kind, m=m, n=n, k=k)).problem().spec, chosen(case), H100
         ).launches
         assert {one.program for one in launches} <= listed, case
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "orders", "mebibytes"),
+    [
+        ((2048, 1024, 1024), "rc", "cr", 12),
+        ((512, 8192, 1024), "rc", "cc", 2),
+        ((65536, 1024, 1024), "rc", "rr", 4),
+        ((128, 8192, 8192), "rc", "rc", 0),
+        ((2048, 2048, 2048), "rr", "cr", 16),
+        ((2048, 1024, 1024), "rr", "rr", 0),
+    ],
+)
+def test_fp32_turns_the_factors_that_repay_a_copy_of_bounded_size(shape, layout, orders, mebibytes):
+    case = Case("", *shape, "fp32", layout)
+    design = Sm80().design(case.problem().spec, chosen(case, parts=1), H100)
+    assert f"_{orders}_" in design.name
+    assert design.scratch_bytes == mebibytes << 20
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "fp64"])
+def test_the_largest_tiny_matrices_fit_the_smallest_card(dtype):
+    for m, n, k, layout in itertools.product((47, 48), (47, 48), (63, 64), ("rr", "rc", "cr")):
+        spec = Case("", m, n, k, dtype, layout, 9999).problem().spec
+        assert Sm80().configs(spec, Sm80().cards()["rtx4090"], {})[0].kernel == "tiny"
+
+
+@on_both
+@pytest.mark.parametrize("turn", ["a", "b", "ab"])
+def test_turning_a_factor_changes_no_bit(turn, device):
+    a, b = normal((2, 70, 100), np.float32), normal((100, 67), np.float32, seed=1, order="c")
+    fields = {"tile_m": 64, "tile_n": 64, "step_bytes": 32}
+    a = a[::-1]  # or the batch would be folded into the rows
+    first, second = (
+        gemm.matmul(a, b, backend="sm80", device=device, config=fields | {"turn": one})
+        for one in ("none", turn)
+    )
+    assert gemm.verify(second, a, b)
+    assert first.tobytes() == second.tobytes()

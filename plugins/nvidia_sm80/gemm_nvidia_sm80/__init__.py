@@ -27,8 +27,9 @@ from gemm_nvidia_sm80.candidates import geometry_for
 from gemm_nvidia_sm80.config import Config
 from gemm_nvidia_sm80.cost import estimate, streaming
 from gemm_nvidia_sm80.geometry import lowered_for, transposable
-from gemm_nvidia_sm80.kernel_choice import SPECIALISTS, choices, configs
+from gemm_nvidia_sm80.kernel_choice import SPECIALISTS, choices, configs, specialists_for
 from gemm_nvidia_sm80.launches import launches, name_of
+from gemm_nvidia_sm80.turning import usual_turn
 from gemm_nvidia_sm80.variants import VARIANTS, variants_of
 
 _OLDEST, _OLDEST_WITH_FP8 = (8, 0), (8, 9)
@@ -104,6 +105,10 @@ class Sm80(NvidiaBackend):
             lowered.scratch_bytes,
             Tiling(tile, most_jobs(spec, geometry.grid(spec)) * config.parts, at_once, config.parts),
         )
+
+    def lag(self, spec: Spec, device: Device) -> str | None:
+        """Only the tiled kernel lags, and not with a turned factor."""
+        return None if specialists_for(spec) or usual_turn(spec) != "none" else super().lag(spec, device)
 
     def emulation_cost(self, spec: Spec) -> int:
         return 8 if spec.a.dtype is DType.fp32 and spec.precision != "tf32" else 3

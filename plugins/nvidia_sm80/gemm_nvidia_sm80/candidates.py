@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from gemm import DType, Spec, Unsupported
+from gemm import Spec, Unsupported
 from gemm_kit import band_fields, ceil_div, cheapest, with_defaults
 from gemm_nvidia_common import PLAIN_FIELDS, Card, filling_parts
 from gemm_nvidia_sm80.config import Config, check_unused, require
 from gemm_nvidia_sm80.cost import estimate
 from gemm_nvidia_sm80.geometry import Geometry, Traits, lowered_for
+from gemm_nvidia_sm80.turning import can_turn, turns, usual_turn
 
 _TILE_FIELDS = ("tile_m", "tile_n", "warps_m", "warps_n")
 _TILES = (
@@ -49,10 +50,14 @@ _TENSOR_STAGES, _FMA_STAGES = 6, 3
 _LEAST_STAGES = 3
 #: A band of tiles is about this many rows of A.
 _BAND_LINES = 1024
+#: A product that is large enough to turn a factor never suits a smaller tile.
+_TURNED_AREA = 64 * 128
 
 
 def configs(spec: Spec, card: Card, fixed: Mapping[str, Any]) -> list[Config]:
     check_unused(fixed, "tiled", fixed.keys() - {"threads", "team", "products"})
+    if fixed.keys().isdisjoint(_TILE_FIELDS) and not fixed.get("limbs"):
+        fixed = {"turn": usual_turn(spec), **fixed}
     return cheapest(
         (
             {**tile, "step_bytes": size, **fixed}
@@ -63,9 +68,10 @@ def configs(spec: Spec, card: Card, fixed: Mapping[str, Any]) -> list[Config]:
     )
 
 
-def choices(spec: Spec, card: Card) -> Iterator[dict[str, int]]:
+def choices(spec: Spec, card: Card) -> Iterator[dict[str, Any]]:
     """The fields of each kernel that `configs` can put first. Any number of parts has the same kernel."""
-    for tile, size, parts in itertools.product(_nearest_tiles(spec, {}), _STEP_BYTES, (1, 2)):
+    tiles = [{**tile, "turn": turn} for turn in turns(spec) for tile in _nearest_tiles(spec, {"turn": turn})]
+    for tile, size, parts in itertools.product(tiles, _STEP_BYTES, (1, 2)):
         fields = {**tile, "step_bytes": size, "parts": parts}
         with contextlib.suppress(Unsupported):
             for count in _block_counts(geometry_for(spec, card, fields), _LEAST_STAGES):
@@ -75,11 +81,9 @@ def choices(spec: Spec, card: Card) -> Iterator[dict[str, int]]:
 def geometry_for(spec: Spec, card: Card, fields: Mapping[str, Any]) -> Geometry:
     """Fill in the fields beyond the tile and its depth that are not given, and check the whole."""
     draft = Config(**{**PLAIN_FIELDS, "blocks_per_sm": 1, "lanes_m": 8, **fields})
+    require(draft.turn == "none" or can_turn(spec), "turn is for true fp32, with no gate or experts")
     require(
-        draft.turn in ("none", *_turns(spec)), "turn is for K-major factors of a plain product in true fp32"
-    )
-    require(
-        not draft.limbs or (bool(_turns(spec)) and draft.turn == "none"),
+        not draft.limbs or (can_turn(spec) and draft.turn == "none"),
         "limbs is for true fp32, with no gate, experts or turn",
     )
     traits = Traits.of(lowered_for(spec, draft).product.spec)
@@ -106,13 +110,6 @@ def geometry_for(spec: Spec, card: Card, fields: Mapping[str, Any]) -> Geometry:
     return geometry
 
 
-def _turns(spec: Spec) -> list[str]:
-    """The factors that a copy could transpose, alone and together."""
-    if spec.a.dtype is not DType.fp32 or spec.precision or spec.pairs_columns or spec.offsets:
-        return []
-    return ["a", "b", "ab"]
-
-
 def _block_counts(geometry: Geometry, stages: int) -> list[int]:
     """The numbers of blocks that an SM has room for, with so many stages each."""
     most, ring_bytes = geometry.most_blocks, stages * geometry.stage_bytes + geometry.traits.table_bytes
@@ -124,6 +121,8 @@ def _nearest_tiles(spec: Spec, fixed: Mapping[str, Any]) -> list[dict[str, int]]
     tiles = [
         dict(zip(_TILE_FIELDS, tile, strict=True)) for tile in (_PACKED_TILES if spec.b.packing else _TILES)
     ]
+    if fixed.get("turn", "none") != "none" and fixed.keys().isdisjoint(_TILE_FIELDS):
+        return [tile for tile in tiles if tile["tile_m"] * tile["tile_n"] >= _TURNED_AREA]
     return [
         tile for tile in tiles if all(fixed.get(name, tile[name]) == tile[name] for name in tile)
     ] or tiles

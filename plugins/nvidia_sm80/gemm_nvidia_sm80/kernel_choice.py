@@ -37,8 +37,7 @@ def configs(spec: Spec, card: Card, fixed: Mapping[str, Any]) -> Sequence[Config
             f"the {name} kernel is for true fp32 and fp64, with no gate, experts or batch_invariant",
         )
         return list(SPECIALISTS[name].configs(spec, card, fixed))
-    is_free = fixed.keys() <= {"start_early"} and _is_plain(spec) and spec.k > 0
-    if not (suited := [one for one in SPECIALISTS.values() if is_free and one.suits(spec)]):
+    if not (fixed.keys() <= {"start_early"} and (suited := specialists_for(spec))):
         return candidates.configs(spec, card, fixed)
 
     def listed() -> Iterator[Config]:
@@ -47,6 +46,10 @@ def configs(spec: Spec, card: Card, fixed: Mapping[str, Any]) -> Sequence[Config
         yield from candidates.configs(spec, card, fixed)
 
     return LazyList(itertools.islice(listed(), LISTED))
+
+
+def specialists_for(spec: Spec) -> list[Specialist]:
+    return [one for one in SPECIALISTS.values() if _is_plain(spec) and spec.k and one.suits(spec)]
 
 
 def choices(spec: Spec, card: Card) -> Iterator[Mapping[str, Any]]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gemm import Layout, Spec, Unsupported
+from gemm import DType, Layout, Spec, Unsupported
 from gemm.diagnostics import Tiling
 from gemm_kit import (
     Address,
@@ -46,11 +46,13 @@ _SOURCE = KERNELS / "thin.cu"
 _LINES, _ARGUMENTS = StructType(_SOURCE, "Lines"), StructType(_SOURCE, "Arguments")
 
 _VECTOR_COUNTS = (1, 2, 4, 8)
-_THREAD_COUNTS, _THREADS = (128, 256, 512), 256
-#: What a thread has in flight, and the least that neighbouring threads should read in one piece.
-_LOADS, _PIECE_BYTES = 8, 128
-#: The threads should fill the card so many times over.
-_WAVES = 2
+_THREAD_COUNTS = (128, 256, 512)
+#: The threads to give each SM. With one vector along K, many with little work each end sooner.
+_SM_SHARE, _LONE_VECTOR_SHARE = 512, 2048
+#: What neighbouring threads should read in one piece: across lines, and as a team along K.
+_PIECE_BYTES, _LEAST_TEAM = 128, 16
+#: From this many lines and this K, a matrix fills the tiled kernel's tiles and ring.
+_LARGE = 1024
 
 
 @dataclass(frozen=True)
@@ -141,8 +143,12 @@ class Thin:
 
 
 def suits(spec: Spec) -> bool:
-    """With more vectors, the arithmetic outweighs the memory, and tiles do that better."""
-    return min(spec.m, spec.n) <= _VECTOR_COUNTS[-1]
+    """Tiles share the vectors better. From five, that wins if they take a large matrix at full speed too."""
+    if (vectors := min(spec.m, spec.n)) > _VECTOR_COUNTS[-1]:
+        return False
+    matrix, itemsize = _sides(spec, spec.m > spec.n)[0], spec.a.dtype.itemsize
+    is_tiled_well = matrix.direct_order(itemsize) in (("c",) if spec.a.dtype is DType.fp32 else ("r", "c"))
+    return vectors <= 4 or not is_tiled_well or min(matrix.rows, spec.k) < _LARGE
 
 
 def configs(spec: Spec, card: Card, fixed: Mapping[str, Any]) -> Iterator[Config]:
@@ -181,16 +187,17 @@ def design(spec: Spec, config: Config, card: Card) -> Design:
 
 def _completed(spec: Spec, card: Card, fixed: Mapping[str, Any]) -> Thin:
     """Fill in the fields that are not given, and check the whole."""
-    draft = {"tile_m": 1, "tile_n": 1, "down": spec.m > spec.n, "threads": _THREADS, "team": 1}
+    draft = {"tile_m": 1, "tile_n": 1, "down": spec.m > spec.n, "team": 1}
     thin = Thin(spec, Config(**{**draft, **fixed, "kernel": "thin"}), card)
     lines_field, vectors_field = ("tile_m", "tile_n") if thin.config.down else ("tile_n", "tile_m")
     vectors = fixed.get(vectors_field, min(_power_of_two(thin.sides[1].rows), _VECTOR_COUNTS[-1]))
-    # The more lines a thread has, the fewer times the vectors are loaded.
-    lines = (2 if vectors == 1 else 4) if thin.k_major else max(thin.run, 4 * (thin.run == 1))
-    thin = with_defaults(thin, fixed, **{lines_field: lines, vectors_field: vectors})
-    loads_at_each_k = max(1, thin.own[0] * thin.k_run // thin.run)
-    loads = _LOADS * (2 if thin.run == 1 else 1)
-    thin = with_defaults(thin, fixed, stages=max(1, min(loads // loads_at_each_k, 32 // max(1, vectors))))
+    if thin.k_major:  # the more lines a thread has, the fewer times the vectors are loaded
+        threads, lines, stages = 128, 2 if vectors == 1 else 4, {1: 4, 8: 1}.get(vectors, 2)
+        stages *= 2 if thin.run == 1 else 1
+    else:
+        threads, lines, stages = 256, VECTOR_BYTES // thin.itemsize, {1: 16, 2: 8}.get(vectors, 4)
+    tile = {lines_field: lines, vectors_field: vectors}
+    thin = with_defaults(thin, fixed, **tile, threads=threads, stages=stages)
     with_defaults(thin, {}, team=1, parts=1).check()
     thin = with_defaults(thin, fixed, team=_team(thin))
     with_defaults(thin, {}, parts=1).check()
@@ -200,18 +207,20 @@ def _completed(spec: Spec, card: Card, fixed: Mapping[str, Any]) -> Thin:
 
 
 def _team(thin: Thin) -> int:
-    """The least that fills the card with threads, as long as K has work for all and reads stay in pieces."""
-    config, (matrix, vectors) = thin.config, thin.sides
+    """The largest that does not overfill the card, if K has work for all and reads stay in pieces."""
+    config, (matrix, vectors), sm_count = thin.config, thin.sides, thin.card.sm_count
     line_groups = ceil_div(matrix.rows, thin.own[0])
     teams = line_groups * ceil_div(vectors.rows, thin.own[1]) * math.prod(thin.spec.batch)
-    team = _power_of_two(ceil_div(_WAVES * thin.card.sm_count * _blocks_per_sm(thin) * config.threads, teams))
-    team = min(team, _power_of_two(ceil_div(thin.spec.k, config.stages * thin.k_run)))
-    piece = _PIECE_BYTES // (thin.run * thin.itemsize)
+    share = _LONE_VECTOR_SHARE if thin.k_major and thin.own[1] == 1 else _SM_SHARE
+    team = _power_of_two(sm_count * share // teams + 1) // 2
     if thin.k_major:
-        team = max(team, min(piece, _power_of_two(thin.spec.k // thin.run // 2)))
+        team = max(team, _LEAST_TEAM)
     else:
-        team = min(team, config.threads // piece)
-    return min(max(team, config.threads // _power_of_two(line_groups)), config.threads)
+        neighbours = ceil_div(_PIECE_BYTES, thin.own[0] * thin.itemsize)
+        is_sparse = 2 * teams <= neighbours * sm_count  # half a piece is then better than an idle SM
+        team = min(team, config.threads // neighbours * (2 if is_sparse else 1))
+    team = min(team, _power_of_two(ceil_div(thin.spec.k, config.stages * thin.k_run)))
+    return min(max(team, config.threads // _power_of_two(line_groups), 1), config.threads)
 
 
 def _parts(thin: Thin) -> int:

@@ -37,11 +37,11 @@ _SOURCE = KERNELS / "tiny.cu"
 _FACTOR, _ARGUMENTS = StructType(_SOURCE, "Factor"), StructType(_SOURCE, "Arguments")
 
 #: The longest M and N, and the longest K, for which this kernel is chosen.
-_SIDE, _DEPTH = 32, 64
-_OWN_SIDES = (2, 4)
-_THREADS, _MOST_THREADS = 128, 256
-#: What a block should load. Several such blocks on an SM cover the memory's latency.
-_BLOCK_BYTES = 16 << 10
+_SIDE, _DEPTH = 48, 64
+#: For each side of a thread's tile, the threads of a block. With larger tiles, half of them only copy.
+_THREADS, _MOST_THREADS = {2: 128, 4: 256}, 256
+#: A block has at most so many tiles, and bytes for each thread. Small blocks overlap each other best.
+_BLOCK_TILES, _THREAD_BYTES = 128, 128
 #: A small batch is spread until each SM has so many blocks.
 _LEAST_BLOCKS = 4
 
@@ -155,7 +155,7 @@ class Tiny:
     def check_shape(self) -> None:
         config = self.config
         require(
-            {config.tile_m, config.tile_n} <= set(_OWN_SIDES),
+            {config.tile_m, config.tile_n} <= set(_THREADS),
             "the tiny kernel's tile_m and tile_n are 2 or 4",
         )
         require(
@@ -205,8 +205,8 @@ def design(spec: Spec, config: Config, card: Card) -> Design:
 
 def _completed(spec: Spec, card: Card, fixed: Mapping[str, Any]) -> Tiny:
     """Fill in the fields that are not given, and check the whole."""
-    side = _OWN_SIDES[min(spec.m, spec.n) > 8]
-    draft = {"tile_m": side, "tile_n": side, "threads": _THREADS, "products": 1}
+    side = 4 if min(spec.m, spec.n) > 8 else 2
+    draft = {"tile_m": side, "tile_n": side, "threads": _THREADS[side], "products": 1}
     tiny = Tiny(spec, Config(**{**draft, **fixed, "kernel": "tiny"}), card)
     tiny.check_shape()
     tiny = with_defaults(tiny, fixed, products=_products(tiny))
@@ -215,13 +215,13 @@ def _completed(spec: Spec, card: Card, fixed: Mapping[str, Any]) -> Tiny:
 
 
 def _products(tiny: Tiny) -> int:
-    """About `_BLOCK_BYTES` of them, and a count whose tiles leave few threads idle in the last round."""
-    spec, threads, tiles = tiny.spec, tiny.config.threads, math.prod(tiny.tiles)
-    moved = max(sum(factor.matrix_bytes for factor in tiny.factors), spec.m * spec.n * spec.d.dtype.itemsize)
-    spread = math.prod(spec.batch) // (_LEAST_BLOCKS * tiny.card.sm_count)
-    wanted = min(_BLOCK_BYTES // moved, spread, batch_axes(spec.batch, 1)[0])
-    if wanted * tiles > threads:
-        wanted = wanted * tiles // threads * threads // tiles
+    loaded = sum(factor.matrix_bytes for factor in tiny.factors)
+    wanted = min(
+        _BLOCK_TILES // math.prod(tiny.tiles),
+        _THREAD_BYTES * tiny.config.threads // max(1, loaded),
+        math.prod(tiny.spec.batch) // (_LEAST_BLOCKS * tiny.card.sm_count),
+        batch_axes(tiny.spec.batch, 1)[0],
+    )
     return max(1, wanted // tiny.multiple) * tiny.multiple
 
 

@@ -26,7 +26,7 @@ template <class Panel> class PanelCopier {
     from = input.data + tile.batch[0] * input.batch_bytes[0] + tile.batch[1] * input.batch_bytes[1] +
            (Panel::k_major ? line : k) * pitch + i64(Panel::k_major ? k : line) * element_bytes;
     lines_left = has_share() ? lines - line : 0;
-    if constexpr (is_turned) place = ptx::opaque(place), patch_gap = ptx::opaque(patch_rows * pitch);
+    if constexpr (is_chained) place = ptx::opaque(place), patch_gap = ptx::opaque(patch_rows * pitch);
   }
 
   // The step that is `ahead` of the first, of which `depth` elements lie inside K. `shift` is added to each address.
@@ -45,8 +45,8 @@ template <class Panel> class PanelCopier {
   // A step's copies must be made in order.
   INLINE void copy_whole(SharedAddress stage, int copy, i64 shift = 0) {
     const int line = Panel::k_major ? down(copy) : right(copy) / element_bytes;
-    if (is_turned && copy % patches_across == 0) cursor = copy ? cursor + patch_gap : from + shift;
-    const u8* address = is_turned ? cursor + right(copy) : source(copy) + shift;
+    if (is_chained && copy % patches_across == 0) cursor = copy ? cursor + patch_gap : from + shift;
+    const u8* address = is_chained ? cursor + right(copy) : source(copy) + shift;
     if (line < lines_left) ptx::copy_async<size>(to(stage, copy), address);
   }
 
@@ -59,7 +59,8 @@ template <class Panel> class PanelCopier {
   const u8* from;
   int lines_left;
   // A turned panel has four times the copies. Left to itself, ptxas works out both addresses of each from nothing.
-  static constexpr bool is_turned = size < vector_bytes;
+  // Only in layout rr is its own way the faster.
+  static constexpr bool is_chained = size < vector_bytes && PanelB::k_major;
   i64 patch_gap;
   const u8* cursor;
 
