@@ -21,6 +21,7 @@ from gemm_nvidia_sm90.candidates import legal_kernels, sides_of
 from gemm_nvidia_sm90.catalogue import Tiling
 from gemm_nvidia_sm90.cost import RATES, Rates, estimate
 from gemm_nvidia_sm90.defaults import config_for
+from gemm_nvidia_sm90.feeds import Feed
 from gemm_nvidia_sm90.work import Kernels, Sizes, Work
 from gemm_tools.bench.case import Case
 from gemm_tools.bench.entrants import Entrant
@@ -37,7 +38,7 @@ def tiling_of(config):
 def follows_rules(spec, config):
     """The model knows only the tiling, and takes the other fields to be those that the rules give."""
     try:
-        ruled = config_for(spec, H100.card, tiling_of(config)._asdict())
+        ruled = config_for(spec, H100.card, tiling_of(config)._asdict() | Feed.of(config)._asdict())
     except Unsupported:
         return False
     return all(config[name] == getattr(ruled, name) for name in ("slabs", "stages"))
@@ -51,13 +52,17 @@ class Times:
         for record in records:
             case = Case(**record["case"])
             spec = Entrant(Sm90(), H100).spec(case)
-            measured = {tiling_of(c): us for c, us in record["points"] if follows_rules(spec, c)}
-            if kernels := legal_kernels(sides_of(spec, False), H100, measured, {}):
+            points, found = [(c, us) for c, us in record["points"] if follows_rules(spec, c)], []
+            for feed in dict.fromkeys(Feed.of(config) for config, _ in points):
+                measured = {tiling_of(config): us for config, us in points if Feed.of(config) == feed}
+                if kernels := legal_kernels(sides_of(spec, feed), H100, measured, feed._asdict()):
+                    tables.append(Kernels.of(kernels, H100))
+                    works.append(Work.of(Sizes.of(spec, feed), tables[-1]))
+                    found += [measured[tiling] for tiling in kernels]
+            if found:
                 self.cases.append(case)
-                tables.append(Kernels.of(kernels, H100))
-                works.append(Work.of(Sizes.of(spec), tables[-1]))
-                times.append([measured[tiling] for tiling in kernels])
-                dram += [SHEETS[record["card"]].roofline.bytes_per_second / 1e6] * len(kernels)
+                times.append(found)
+                dram += [SHEETS[record["card"]].roofline.bytes_per_second / 1e6] * len(found)
         self.kernels, self.work = Kernels(*np.hstack(tables)), Work(*np.hstack(works))
         self.times, self.dram, self.counts = np.hstack(times), np.array(dram), list(map(len, times))
         self.starts = np.cumsum([0, *self.counts[:-1]])

@@ -7,6 +7,7 @@ The small kernel runs after each product, and cuBLASLt's best algorithm runs bes
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import multiprocessing
 import os
@@ -21,7 +22,7 @@ import gemm
 from gemm_nvidia_common import compile_cubin
 from gemm_nvidia_common.data_sheets import SHEETS
 from gemm_nvidia_sm90 import Sm90
-from gemm_nvidia_sm90.candidates import ranked
+from gemm_nvidia_sm90.candidates import feeds_for, ranked
 from gemm_nvidia_sm90.defaults import config_for
 from gemm_tools.bench.case import Case
 from gemm_tools.bench.entrants import Entrant
@@ -30,6 +31,8 @@ from gemm_tools.bench.suite import DEFAULT_SUITE, read_suite
 LEADERS, CANDIDATES, ROUNDS, RECORDING_SECONDS = 11, 22, 6, 8e-4
 #: So many of the leaders are drawn by lot, from the model's first so many.
 LUCKY, LOTTERY = 4, 100
+#: So many more run with each other way of feeding the kernel.
+FED_OTHERWISE = 5
 SEED = 7
 TYPES = ("bf16", "fp16", "e4m3", "int8", "tf32")
 H100 = SHEETS["h100"]
@@ -59,7 +62,7 @@ def cases(count):
     # Half are tokens against a layer, and half have any sizes and layout.
     layers = [Case("random", size(0, 1), size(9, 64), size(9, 64)) for _ in range(count // 2)]
     others = [
-        Case("random", size(6, 8), size(6, 8), size(6, 8), layout=("rc", "rr", "cr")[index % 3])
+        Case("random", *(size(6, (8, 1)[index % 2]) for _ in "mnk"), layout=("rc", "rr", "cr")[index % 3])
         for index in range(count // 2)
     ]
     drawn = [*deep, *scaled, *layers, *others]
@@ -85,6 +88,11 @@ def candidates(case):
         kinds.add(kind)
         if len(chosen) == CANDIDATES:
             break
+    for feed in feeds_for(spec)[1:]:
+        for _, tiling in itertools.islice(ranked(spec, H100, TILINGS, feed._asdict()), FED_OTHERWISE):
+            with contextlib.suppress(gemm.Unsupported):
+                config = config_for(spec, H100.card, tiling._asdict() | feed._asdict())
+                chosen += [config] * (config not in chosen)
     for config in chosen:
         for launch in Sm90().design(spec, config, H100).launches:
             compile_cubin(launch.program)

@@ -19,12 +19,12 @@ from gemm_nvidia_common import (
     NvidiaBackend,
     NvidiaDevice,
     check_groups,
-    lower,
     weight_orders,
 )
 from gemm_nvidia_sm90 import packed_choice
 from gemm_nvidia_sm90.candidates import choices, configs, cost
 from gemm_nvidia_sm90.config import Config
+from gemm_nvidia_sm90.feeds import Feed
 from gemm_nvidia_sm90.gather import check_gathering
 from gemm_nvidia_sm90.geometry import SWIZZLE_BYTES, traits_of
 from gemm_nvidia_sm90.jobs import Jobs
@@ -76,7 +76,7 @@ class Sm90(NvidiaBackend):
         return (packed_choice.cost if spec.b.packing else cost)(spec, device, config)
 
     def design(self, spec: Spec, config: Config, device: NvidiaDevice) -> Design:
-        lowered = lower(spec, config.swap, config.parts, config.repack)
+        lowered = Feed.of(vars(config)).lowered(spec, config.swap, config.parts)
         geometry = geometry_of(traits_of(lowered.product.spec, config.swap), config, device.card)
         jobs = Jobs.of(lowered.product.spec, geometry, device)
         tile = (config.tile_n, config.tile_m) if config.swap else (config.tile_m, config.tile_n)

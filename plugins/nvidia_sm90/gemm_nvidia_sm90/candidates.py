@@ -13,16 +13,17 @@ import numpy as np
 
 from gemm import Spec, Unsupported
 from gemm_kit import LISTED, LazyList, by_family
-from gemm_nvidia_common import NvidiaDevice, likely_depth, likely_loads, lower
-from gemm_nvidia_sm90.catalogue import TO_FILL, Tiling, catalogue_for, neighbours
+from gemm_nvidia_common import NvidiaDevice, likely_depth, likely_loads
+from gemm_nvidia_sm90.catalogue import BY_THREADS, TO_FILL, Tiling, catalogue_for, neighbours
 from gemm_nvidia_sm90.config import Config
 from gemm_nvidia_sm90.cost import estimate
 from gemm_nvidia_sm90.defaults import Fields, config_for, kernel_for, with_required
+from gemm_nvidia_sm90.feeds import Feed
 from gemm_nvidia_sm90.gated_catalogue import GATE, GRADIENT
 from gemm_nvidia_sm90.geometry import Geometry, Traits, traits_of
 from gemm_nvidia_sm90.limb_catalogue import IN_LIMBS
 from gemm_nvidia_sm90.winners import Winners, modelled_rows
-from gemm_nvidia_sm90.work import Array, Kernels, Sizes, Work
+from gemm_nvidia_sm90.work import LINE_BYTES, Array, Kernels, Sizes, Work
 
 #: So many of the catalogue's best are listed ahead of their neighbours.
 _LEADERS = 4
@@ -32,13 +33,14 @@ _DRAM_BYTES_PER_SECOND = 3.35e12
 
 def configs(spec: Spec, device: NvidiaDevice, fixed: Fields) -> Sequence[Config]:
     """The first is from the catalogue. Fixed fields replace those of each of its tilings."""
-    return LazyList(itertools.islice(_legal(spec, device, with_required(spec, fixed)), LISTED))
+    given = _with_best_feed(spec, device, with_required(spec, fixed))
+    return LazyList(itertools.islice(_legal(spec, device, given), LISTED))
 
 
 def choices(spec: Spec, device: NvidiaDevice) -> Iterator[Fields]:
     """Fields that lead to each kernel that `configs` can put first."""
-    sides = sides_of(spec, False)
-    return map(_filled, legal_kernels(sides, device, _catalogue(sides[0]), with_required(spec, {})))
+    sides = sides_of(spec, Feed())
+    return map(_filled, legal_kernels(sides, device, _catalogue(sides[0], Feed()), with_required(spec, {})))
 
 
 def cost(spec: Spec, device: NvidiaDevice, config: Config) -> float:
@@ -65,10 +67,10 @@ def estimates(
 
     A column of `rows` takes the place of M, and each of them then has a row of the results.
     """
-    repack = fixed.get("repack", False)
-    sides, given = sides_of(spec, repack), tuple(fixed.items())
+    feed = Feed.of(fixed)
+    sides, given = sides_of(spec, feed), tuple(fixed.items())
     legal, kernels = _table(sides, device, tilings, given)  # type: ignore[arg-type]  # protocols declare no hash
-    sizes = Sizes.of(spec, repack)._replace(k=likely_depth(spec))
+    sizes = Sizes.of(spec, feed)._replace(k=likely_depth(spec))
     rows = modelled_rows(spec.m) if rows is None else rows
     loads = likely_loads(spec) if spec.has_row_groups else [(rows, sizes.batches)]
     works = [Work.of(sizes._replace(m=m, batches=batches), kernels) for m, batches in loads]
@@ -78,13 +80,42 @@ def estimates(
 
 
 @by_family
-def sides_of(spec: Spec, repack: bool) -> tuple[Traits, ...]:
+def sides_of(spec: Spec, feed: Feed) -> tuple[Traits, ...]:
     """The traits of the product, and of its transpose if it has one."""
     swaps = (False,) if spec.pairs_columns or spec.rows else (False, True)
-    return tuple(traits_of(lower(spec, swap, 1, repack).product.spec, swap) for swap in swaps)
+    return tuple(traits_of(feed.lowered(spec, swap).product.spec, swap) for swap in swaps)
 
 
-def _catalogue(traits: Traits) -> tuple[Tiling, ...]:
+@by_family
+def feeds_for(spec: Spec) -> list[Feed]:
+    """The plainest, and any that may be faster where rows do not start on cache lines."""
+    plainest = Feed()
+    if not sides_of(spec, plainest)[0].takes_thread_loads:
+        return [plainest]
+    sizes = Sizes.of(spec, plainest)
+    worth_trying = {
+        plainest: True,
+        Feed(repack=True): min(sizes.alignments) < LINE_BYTES,
+        Feed(load="vector"): min(sizes.alignments) < LINE_BYTES and not sizes.repacked_bytes,
+        Feed(load="element"): sizes.repacked_bytes > 0,
+    }
+    return [feed for feed, is_worth_it in worth_trying.items() if is_worth_it]
+
+
+def _with_best_feed(spec: Spec, device: NvidiaDevice, fixed: Fields) -> Fields:
+    if fixed.keys() & Feed._fields or len(feeds := feeds_for(spec)) == 1:
+        return fixed
+
+    def best_time(feed: Feed) -> float:
+        tilings = _catalogue(sides_of(spec, feed)[0], feed)
+        return next(ranked(spec, device, tilings, {**fixed, **feed._asdict()}), (math.inf,))[0]
+
+    return {**fixed, **min(feeds, key=best_time)._asdict()}
+
+
+def _catalogue(traits: Traits, feed: Feed) -> tuple[Tiling, ...]:
+    if feed.load != "tma":
+        return BY_THREADS[feed.load]
     if traits.limbs > 1:
         return IN_LIMBS
     if traits.halves == 2:
@@ -126,12 +157,12 @@ def _layer(
 
     `n` tells apart the members of a transposed family.
     """
-    repack = dict(fixed).get("repack", False)
-    if spec.offsets or lower(spec, False, 1, repack).scratch_bytes:
+    feed = Feed.of(dict(fixed))
+    if spec.offsets or feed.lowered(spec).scratch_bytes:
         return ()
-    sides = sides_of(spec, repack)
-    layer = sides, Sizes.of(spec, repack)._replace(m=0), device, fixed
-    return _winners(layer), _catalogue(sides[0])  # type: ignore[arg-type]  # protocols declare no hash
+    sides = sides_of(spec, feed)
+    layer = sides, Sizes.of(spec, feed)._replace(m=0), device, fixed
+    return _winners(layer), _catalogue(sides[0], feed)  # type: ignore[arg-type]  # protocols declare no hash
 
 
 @functools.lru_cache(maxsize=256)
@@ -141,7 +172,8 @@ def _winners(layer: object) -> Winners:
 
 
 def _leaders_first(spec: Spec, device: NvidiaDevice, fixed: Fields) -> Iterator[Tiling]:
-    catalogue, leaders = _catalogue(sides_of(spec, fixed.get("repack", False))[0]), []
+    feed, leaders = Feed.of(fixed), []
+    catalogue = _catalogue(sides_of(spec, feed)[0], feed)
     for _, tiling in itertools.islice(ranked(spec, device, catalogue, fixed), _LEADERS):
         leaders.append(tiling)
         yield tiling

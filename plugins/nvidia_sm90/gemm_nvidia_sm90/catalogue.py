@@ -198,3 +198,24 @@ _PROMOTED = (
     *_tilings(128, [144, 160, 192], swap=True, persistent=True),
     *_tilings(256, [104, 112, 120], swap=True, persistent=True),
 )
+_VECTOR = _ELEMENT = tuple(
+    Tiling(s, m, n, split=sp, persistent=p)
+    for s in (False, True)
+    for m, n in [
+        (64, 32),
+        (64, 64),
+        (64, 96),
+        (64, 128),
+        (64, 192),
+        (128, 64),
+        (128, 96),
+        (128, 128),
+        (128, 160),
+        (128, 192),
+        (128, 256),
+        (192, 192),
+    ]
+    for sp, p in [(1, m * n > 128 * 160), (2, False), (4, False), (8, False)]
+    if sp == 1 or m * n <= (128 * 128 if sp == 2 else 64 * 128)
+)
+BY_THREADS = {"vector": _VECTOR, "element": _ELEMENT}

@@ -44,6 +44,13 @@ class Rates:
     row: float = 0.000723
     crossing: float = 0.00169
     splitting: float = 0.00116
+    #: The same for threads that copy vectors, and for those that load elements.
+    vector_row: float = 0.0008
+    vector_crossing: float = 0.0008
+    element_row: float = 0.003
+    #: One warpgroup's step of elements, however few, and what such warpgroups add to the launch.
+    element_step: float = 1.0
+    loaders: float = 0.2
     #: From a stage's release until it is full again.
     latency: float = 1.2
     #: Bytes in a µs out of L2, and the share more that a row costs it if it crosses a cache line.
@@ -72,6 +79,14 @@ class Rates:
     transposing: float = 0.529
     ragged: float = 1.27
 
+    #: The share that it takes longer if threads copy the staged rows out.
+    vector_store: float = 1.0
+
+    #: Repacking: the time to start, its bytes in a µs, and how many of them L2 keeps for the product.
+    repack: float = 2.0
+    repacked: float = 1.3e6
+    kept: float = 20e6
+
     #: A sum within a cluster: its bytes in a µs.
     exchange: float = 26.2e3
     #: A sum in a second launch: the time to start it, and its bytes in a µs.
@@ -86,7 +101,7 @@ RATES = Rates()
 
 
 def estimate(t: Kernels, work: Work, sm_count: int, dram_peak: Any, rates: Rates = RATES) -> Array:
-    """In µs. Repacking is left out, since it is the same for all."""
+    """In µs."""
     mainloop = _mainloop(t, work, sm_count, dram_peak, rates)
     times: Array = _start(t, work, rates) + mainloop + _tile_ends(t, work, rates) + _sums(t, work, rates)
     return times
@@ -98,6 +113,9 @@ def _start(t: Kernels, work: Work, rates: Rates) -> Array:
         + rates.block * np.minimum(work.clusters, t.resident) * t.cluster_blocks
         + rates.consumers * (t.tile_m > MMA_ROWS)
         + rates.cluster * (t.cluster_blocks > 1)
+        + rates.loaders * t.loader_groups
+        + (work.repacked_bytes > 0) * rates.repack
+        + work.repacked_bytes / rates.repacked
         + np.where(t.persistent, rates.persistence, rates.wave * (work.waves - 1))
     )
     return times
@@ -115,14 +133,20 @@ def _mainloop(t: Kernels, work: Work, sm_count: int, dram_peak: Any, rates: Rate
     tensor = _slab_cycles(t, rates) / rates.clock * (1 - rates.spare_power * idle)
     read = t.passes * t.tile_m / MMA_ROWS * (MMA_ROWS + t.tile_n)
     shared = (read + a_lines + b_lines) * (SWIZZLE_BYTES / rates.shared)
-    tma = a_lines / t.cluster_n * _row_time(work.a_alignment, rates)
-    tma += b_lines / t.cluster_m * _row_time(work.b_alignment, rates)
+    loads = a_lines / t.cluster_n * _row_time(t, work.a_alignment, rates)
+    loads += b_lines / t.cluster_m * _row_time(t, work.b_alignment, rates)
     ring = rates.latency / ((t.stages - 1) * t.step_slabs)
+    ring = np.where(t.loads_elements, rates.element_step / np.maximum(t.loader_groups, 1), ring)
     l2 = busy * _lines_from_l2(t, work, a_lines, b_lines, rates) * (SWIZZLE_BYTES / rates.l2)
-    dram = (work.read_bytes + rates.written * work.written_bytes) / work.slabs / (rates.dram * dram_peak)
+    kept = work.repacked_bytes / (1 + (work.repacked_bytes / rates.kept) ** 2)
+    dram = (
+        (np.maximum(work.read_bytes - kept, 0) + rates.written * work.written_bytes)
+        / work.slabs
+        / (rates.dram * dram_peak)
+    )
     dram = dram * (1 + rates.idle * idle) + rates.contention * l2
 
-    resources = np.array(np.broadcast_arrays(tensor, shared, tma, ring, l2, dram))
+    resources = np.array(np.broadcast_arrays(tensor, shared, loads, ring, l2, dram))
     times: Array = work.slabs * (resources**rates.sharpness).sum(0) ** (1 / rates.sharpness)
     return times
 
@@ -136,10 +160,13 @@ def _slab_cycles(t: Kernels, rates: Rates) -> Array:
     return scaled
 
 
-def _row_time(alignment: Array, rates: Rates) -> Array:
+def _row_time(t: Kernels, alignment: Array, rates: Rates) -> Array:
     crossing = 1 - alignment / LINE_BYTES
-    times: Array = rates.row + rates.crossing * crossing + rates.splitting * (alignment < SECTOR_BYTES)
-    return times
+    by_tma = rates.row + rates.crossing * crossing + rates.splitting * (alignment < SECTOR_BYTES)
+    by_threads = np.where(
+        t.loads_elements, rates.element_row, rates.vector_row + rates.vector_crossing * crossing
+    )
+    return np.where(t.loader_groups, by_threads, by_tma)
 
 
 def _lines_from_l2(t: Kernels, work: Work, a_lines: Array, b_lines: Array, rates: Rates) -> Array:
@@ -165,6 +192,7 @@ def _tile_ends(t: Kernels, work: Work, rates: Rates) -> Array:
     is_ragged = t.tile_n * t.output_bytes % LINE_BYTES > 0
     store = elements * np.where(work.parts > 1, SUM_BYTES, t.output_bytes)
     store *= 1 + np.where(t.transposes, rates.transposing, rates.ragged * is_ragged)
+    store *= 1 + rates.vector_store * t.stores_vectors
     store /= np.where(t.stores_directly, rates.direct_store, rates.staged_store)
     # Several consumers take turns, so that one rounds its sums while another multiplies.
     rounding = rates.rounding * t.strips * t.tile_n / t.split * np.where(t.tile_m > MMA_ROWS, 1, work.waves)

@@ -13,8 +13,9 @@ from typing import Any
 
 from gemm import Spec, Unsupported
 from gemm_kit import ceil_div, with_defaults
-from gemm_nvidia_common import Card, is_true_fp32, likely_depth, lower
+from gemm_nvidia_common import Card, is_true_fp32, likely_depth
 from gemm_nvidia_sm90.config import Config
+from gemm_nvidia_sm90.feeds import Feed
 from gemm_nvidia_sm90.geometry import (
     SLICE_REGISTERS,
     SWIZZLE_BYTES,
@@ -87,7 +88,7 @@ def with_required(spec: Spec, fields: Fields) -> Fields:
 def config_for(spec: Spec, card: Card, fields: Fields) -> Config:
     """Fill in the fields that are not given, and check the whole."""
     swap, parts = fields.get("swap", False), fields.get("parts", 1)
-    seen = lower(spec, swap, parts, fields.get("repack", False)).product.spec
+    seen = Feed.of(fields).lowered(spec, swap, parts).product.spec
     any_pieces = {"stream_k": 2} if fields.get("stream_k", 0) > 0 else {}  # they all make one kernel
     kernel = kernel_for(traits_of(seen, swap), card, tuple({**fields, **any_pieces}.items()))
     if spec.k and kernel.config.split * parts > ceil_div(spec.k, kernel.step_k):
@@ -130,7 +131,8 @@ def _store(geometry: Geometry, given: Fields) -> Fields:
 
 def _depth(geometry: Geometry, given: Fields) -> Fields:
     """A thin stage is made deeper: the producer has fewer turns to take, and DRAM serves longer runs."""
-    return {"slabs": 2 if geometry.stage_bytes <= _THIN_SLAB_BYTES and not geometry.config.stream_k else 1}
+    can_deepen = not (geometry.config.stream_k or geometry.loader_groups)
+    return {"slabs": 2 if geometry.stage_bytes <= _THIN_SLAB_BYTES and can_deepen else 1}
 
 
 def _staging(geometry: Geometry, given: Fields) -> Fields:

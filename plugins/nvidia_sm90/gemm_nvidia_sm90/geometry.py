@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from gemm import DType, Spec
+from gemm import DType, Operand, Spec
 from gemm.contract import Order
 from gemm.epilogue import sigmoid
 from gemm_kit import by_family, ceil_div, half, outputs, round_up, rule_checker, terms
@@ -50,6 +50,8 @@ _PLAIN_REGISTERS = 28  # beside the sums, with no epilogue
 _CROWDED_REGISTERS = 80  # an epilogue that needs more has several terms or outputs
 _WGMMA_EXTRA_REGISTERS = 26
 _MENDING_REGISTERS = 100  # for `repair.cuh`
+_MOST_LINES_FOR_THREE = 192  # a loader holds half a register for each
+_LOADER_REGISTERS = 28  # beside the elements that it holds
 _MOST_READ_AHEAD = 8  # scales, each in a register
 _PRODUCER_REGISTERS = {2: 40, 3: 32}  # after setmaxnreg, by the number of consumers
 
@@ -94,13 +96,18 @@ class Traits:
         return bool(self.most_experts) and not self.groups_along_k
 
     @property
+    def takes_thread_loads(self) -> bool:
+        is_plain = not (self.most_experts or self.weights or self.reads_saved or self.halves == 2)
+        return is_plain and self.a_type.itemsize == 2 and self.limbs == 1
+
+    @property
     def slab_k(self) -> int:
         return SWIZZLE_BYTES // self.a_type.itemsize
 
 
 @by_family
 def traits_of(spec: Spec, swapped: bool) -> Traits:
-    """For a spec whose A and B are ready for TMA. `swapped` says that it is the transpose of the caller's."""
+    """For a spec whose A and B are ready to load. `swapped` says that it is the transpose of the caller's."""
     blocks = (spec.block_a, spec.block_b and spec.block_b[::-1])
     d_order = output_order(outputs(spec)[0])
     # An expert's tokens start anywhere, so a staged store needs each token to be a line of D.
@@ -112,9 +119,8 @@ def traits_of(spec: Spec, swapped: bool) -> Traits:
         b_type if weights or in_limbs else spec.a.dtype,
         b_type,
         spec.d.dtype,
-        a_k_major=bool(weights)
-        or (not spec.groups_along_k and spec.a.layout.is_direct("r", spec.a.dtype.itemsize)),
-        b_k_major=not spec.groups_along_k and half(spec, "b").layout.is_direct("c", spec.b.dtype.itemsize),
+        a_k_major=bool(weights) or (not spec.groups_along_k and _is_read_in("r", spec.a)),
+        b_k_major=not spec.groups_along_k and _is_read_in("c", half(spec, "b")),
         promoted=in_limbs or (spec.b.dtype.is_fp8 and (spec.precision != "fast" or any(blocks))),
         d_order=d_order,
         stores=shared_store_paths(spec) if is_stageable else ("direct",),
@@ -131,6 +137,14 @@ def traits_of(spec: Spec, swapped: bool) -> Traits:
         gathers=bool(spec.rows),
         limbs=LIMBS if in_limbs else 1,
     )
+
+
+def _is_read_in(order: Order, operand: Operand) -> bool:
+    """A vector is in both orders, and may be aligned in only one."""
+    layout, itemsize = operand.layout, operand.dtype.itemsize
+    if layout.is_direct(order, itemsize):
+        return True
+    return layout.pitch(order) is not None and not layout.direct_order(itemsize)
 
 
 def _is_saved_like_d(spec: Spec) -> bool:
@@ -308,7 +322,17 @@ class Geometry:
         return 2 * self.traits.gathers
 
     @property
+    def loader_groups(self) -> int:
+        """Warpgroups that load in TMA's place. Those that load elements take the steps in turn."""
+        config = self.config
+        if config.load != "element":
+            return int(config.load == "vector")
+        return 3 if self.consumers == 1 and self.a.lines + self.b.lines <= _MOST_LINES_FOR_THREE else 2
+
+    @property
     def _loading_warps(self) -> int:
+        if self.loader_groups:
+            return 4 * self.loader_groups
         of_a, of_b = map(bool, self.traits.blocks)
         return 1 + of_a + self.traits.halves * of_b + self.gather_warps
 
@@ -320,7 +344,7 @@ class Geometry:
 
     @property
     def _can_trade(self) -> bool:
-        return self.consumers > 1 and self.config.blocks_per_sm == 1
+        return self.consumers > 1 and self.config.blocks_per_sm == 1 and self.config.load != "element"
 
     @property
     def _most_registers(self) -> int:
@@ -451,6 +475,9 @@ class Geometry:
             self.barriers_offset <= self.shared_budget, "the tile's output does not fit in shared memory"
         )
         _require(config.parts == 1 or not config.persistent, "parts needs persistent=false")
+        held_elements = (self.a.lines + self.b.lines) // 2 * (config.load == "element")
+        _require(held_elements + _LOADER_REGISTERS <= self._even_registers, "the loaders lack registers")
+        _require(self.loader_groups <= config.stages, f"stages is at least {self.loader_groups} here")
         _require(config.stream_k >= 0, "stream_k is at least 0")
         _require(config.stream_k == 0 or config.persistent, "stream_k needs persistent=true")
         _require(0 <= config.lead < config.stages, "lead is at least 0, and less than stages")
@@ -474,4 +501,8 @@ def check_shape(config: Config, traits: Traits) -> None:
     blocks = config.cluster_m * config.cluster_n * config.split
     _require(1 <= blocks <= MAX_CLUSTER, f"cluster_m × cluster_n × split is 1 to {MAX_CLUSTER}")
     _require(config.parts >= 1, "parts is at least 1")
+    if config.load != "tma":
+        _require(traits.takes_thread_loads, "load is tma for all but plain products of 16-bit inputs")
+        is_alone = config.cluster_m * config.cluster_n * config.slabs == 1
+        _require(is_alone, "unless load is tma, cluster_m, cluster_n and slabs are 1")
     _require(config.blocks_per_sm in (1, 2), "blocks_per_sm is 1 or 2")

@@ -42,6 +42,7 @@ from gemm_nvidia_common import (
 from gemm_nvidia_sm90.gather import gather_argument
 from gemm_nvidia_sm90.geometry import Geometry
 from gemm_nvidia_sm90.jobs import Jobs
+from gemm_nvidia_sm90.thread_loads import rows_argument
 from gemm_nvidia_sm90.wgmma import wgmma_parameters
 
 KERNELS = Path(__file__).parent / "kernels"
@@ -69,6 +70,7 @@ def name_of(spec: Spec, geometry: Geometry) -> str:
         f"c{config.cluster_m}x{config.cluster_n}" + (f"x{config.split}" if config.split > 1 else ""),
         config.store,
         "limbs" * (traits.limbs > 1),
+        f"{config.load}loads" * (config.load != "tma"),
         "blocks" * any(traits.blocks),
         "streamk" * bool(config.stream_k),
         "swap" * config.swap,
@@ -84,8 +86,9 @@ def _main_launch(lowered: Lowered, geometry: Geometry, jobs: Jobs, name: str) ->
     sliced = output_maps(product, config.tile_n, config.store)
     sliced += saved_maps(product, config.tile_n) if geometry.loads_saved else []
     meanings = {"GEMM_SLICED": len(sliced), "GEMM_B_HALVES": kernel.b.halves}
-    kind = "PackedInput" if spec.a.packing else "Input"
-    arguments = arguments_type(_ARGUMENTS, spec, InputA=kind, **meanings)(
+    of_b = "Rows" if geometry.loader_groups else "Input"
+    of_a = "PackedInput" if spec.a.packing else of_b
+    arguments = arguments_type(_ARGUMENTS, spec, InputA=of_a, InputB=of_b, **meanings)(
         **_inputs(product, geometry, jobs),
         sliced=sliced,
         epilogue=epilogue_arguments(product),
@@ -157,6 +160,8 @@ def _shape_parameters(geometry: Geometry) -> dict[str, object]:
         "STREAM_K": config.stream_k > 0,
         "A_LINES": geometry.a.lines,
         "B_LINES": geometry.b.lines,
+        "LOAD": config.load,
+        "LOADER_GROUPS": geometry.loader_groups,
         "STORE": config.store,
         "COLUMN_MAJOR_OUTPUT": traits.d_order == "c",
         "HELD_SLICES": config.held,
@@ -197,6 +202,11 @@ def _block_scales(product: Product) -> dict[str, Any]:
 def _inputs(product: Product, geometry: Geometry, jobs: Jobs) -> dict[str, Any]:
     """With the number of clusters in the first wave that read the same lines of each."""
     spec, config = product.spec, geometry.config
+    if geometry.loader_groups:
+        return {
+            "a": rows_argument(spec.a, geometry.a.k_major, product.addresses["a"]),
+            "b": [rows_argument(spec.b.transposed(), geometry.b.k_major, product.addresses["b"])],
+        }
     rows, columns = geometry.grid(spec)
     across = min(config.band, columns if config.down else rows)
     along = min(ceil_div(jobs.clusters, across), _MOST_READERS)

@@ -25,6 +25,7 @@ _BASE: dict[str, Any] = {
     "blocks_per_sm": 1,
     "persistent": True,
     "store": "tma",
+    "load": "tma",
 }
 
 
@@ -94,6 +95,27 @@ VARIANTS = (
         cluster_m=2,
         split=2,
         parts=2,
+        **_SPLIT,
+    ),
+    *_variants("load-vector", recipe={"layout": "rr"}, tile_m=192, tile_n=72, load="vector"),
+    *_variants(
+        "load-vector-swapped", recipe={"layout": "rr"}, swap=True, tile_n=24, split=2, load="vector", **_SPLIT
+    ),
+    *_variants(
+        "load-element",
+        recipe={"layout": "rr", "aligned": False},
+        tile_m=64,
+        tile_n=72,
+        store="vector",
+        load="element",
+    ),
+    *_variants(
+        "load-element-swapped",
+        recipe={"layout": "rr", "aligned": False},
+        swap=True,
+        tile_n=24,
+        split=2,
+        load="element",
         **_SPLIT,
     ),
     *_variants("stream-k", tile_n=96, cluster_n=2, stream_k=1),
@@ -189,6 +211,7 @@ def _taken(geometry: Geometry, is_fast: bool) -> dict[str, object]:
         "staged-in-ring": staged and config.buffers == 0,
         "one-buffer": config.persistent and config.buffers == 1,
     }
+    taken[f"load-{config.load}" + "-swapped" * config.swap] = config.load != "tma"
     if weights := traits.weights:
         taken |= {"two-teams": geometry.teams > 1, "packed-grouped": bool(traits.most_experts)}
         taken |= dict.fromkeys(weights.variants, True)

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemm import Operand, Spec
-from gemm_nvidia_common import LIMB_PRODUCTS, NvidiaDevice, Panel, filling_parts, lower
+from gemm_nvidia_common import LIMB_PRODUCTS, NvidiaDevice, Panel, filling_parts
 from gemm_nvidia_sm90.catalogue import TO_FILL, Tiling
+from gemm_nvidia_sm90.feeds import Feed
 from gemm_nvidia_sm90.geometry import Geometry
 from gemm_nvidia_sm90.jobs import MOST_OWNERS, SUM_BYTES
 
@@ -32,12 +33,14 @@ class Sizes(NamedTuple):
     batches: int
     #: The bytes, up to a cache line, on which the lines of A and of B start.
     alignments: tuple[int, int]
+    #: Of the copies that a first launch makes of them.
+    repacked_bytes: int
 
     @classmethod
-    def of(cls, spec: Spec, repack: bool = False) -> Sizes:
-        seen = lower(spec, False, 1, repack).product.spec
-        alignments = (_alignment(seen.a), _alignment(seen.b))
-        return cls(spec.m, spec.sum_columns, spec.k, math.prod(spec.batch), alignments)
+    def of(cls, spec: Spec, feed: Feed) -> Sizes:
+        lowered = feed.lowered(spec)
+        alignments = (_alignment(lowered.product.spec.a), _alignment(lowered.product.spec.b))
+        return cls(spec.m, spec.sum_columns, spec.k, math.prod(spec.batch), alignments, lowered.scratch_bytes)
 
 
 def _alignment(operand: Operand) -> int:
@@ -81,6 +84,9 @@ class Kernels(NamedTuple):
     a_alignment: Array
     b_alignment: Array
     input_bytes: Array
+    #: As in `Geometry`, and whether they load single elements.
+    loader_groups: Array
+    loads_elements: Array
     #: For each sum.
     output_bytes: Array
     #: Each consumer's.
@@ -88,6 +94,7 @@ class Kernels(NamedTuple):
     promoted: Array
     has_column_scales: Array
     stores_directly: Array
+    stores_vectors: Array
     transposes: Array
     #: The share of a tile whose writing the next tile does not hide. Only TMA writes in the background.
     unheld: Array
@@ -102,11 +109,12 @@ class Kernels(NamedTuple):
                 LIMB_PRODUCTS / g.traits.limbs if g.traits.limbs > 1 else 1,
                 *(g.a.lines, g.b.lines, g.a.k_major, g.b.k_major),
                 *(_box_alignment(g.a), _box_alignment(g.b)),
-                g.traits.a_type.itemsize * g.traits.limbs,
+                *(g.traits.a_type.itemsize * g.traits.limbs, g.loader_groups, g.config.load == "element"),
                 g.traits.output.itemsize * g.traits.outputs / g.traits.halves,
                 *(g.strips, g.traits.promoted, g.scale_runs[1] == 1),
                 *(
                     g.config.store == "direct",
+                    g.config.store == "vector",
                     g.traits.d_order == "c",
                     1 - (g.config.store == "tma") * g.config.held / g.slices,
                 ),
@@ -130,8 +138,9 @@ class Work(NamedTuple):
     stream_k: Array
     #: False where K is too short to cut so, or cutting it would fill nothing.
     is_possible: Array
-    #: Of A and B, and of D.
+    #: Of A and B, of their copies, and of D.
     read_bytes: Array
+    repacked_bytes: Array
     written_bytes: Array
     #: Over all batches and parts, and the slabs of each block's tile.
     clusters: Array
@@ -172,6 +181,7 @@ class Work(NamedTuple):
             stream_k=stream_k,
             is_possible=(ranges <= steps) & ~is_idle_cut,
             read_bytes=inputs * kernels.input_bytes,
+            repacked_bytes=np.full_like(m, sizes.repacked_bytes, float),
             written_bytes=outputs * kernels.output_bytes,
             clusters=clusters,
             tile_slabs=tile_steps * kernels.step_slabs,

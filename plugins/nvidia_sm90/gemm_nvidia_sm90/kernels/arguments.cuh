@@ -5,11 +5,22 @@
 #include "limbs.cuh"
 #include "shape.cuh"
 
+// A or B, as `thread_loads.cuh` loads it.
+struct Rows {
+  const u8* data;
+  i64 batch_bytes[2];
+  u32 pitch_bytes;
+  int lines, depth;
+
+  INLINE void prefetch_maps() const {}
+};
+
+using InputB = Either<load_path == Load::tma, Input, Rows>;
 #if GEMM_PACKED
 #include "weights.cuh"
 using InputA = PackedInput;
 #else
-using InputA = Input;
+using InputA = InputB;
 #endif
 
 // For `gather_warp.cuh`.
@@ -23,7 +34,7 @@ struct Gather {
 
 struct Arguments {
   InputA a;
-  Input b[GEMM_B_HALVES];
+  InputB b[GEMM_B_HALVES];
   SliceMaps sliced[GEMM_SLICED];  // each output, and then the halves of `z_in` if they are loaded in slices
   EpilogueArguments epilogue;
   Schedule schedule;
@@ -40,7 +51,7 @@ struct Arguments {
 
   INLINE void prefetch_maps() const {
     a.prefetch_maps();
-    for (const Input& half : b) half.prefetch_maps();
+    for (const InputB& half : b) half.prefetch_maps();
   }
 
   INLINE void prefetch_slice_maps() const {

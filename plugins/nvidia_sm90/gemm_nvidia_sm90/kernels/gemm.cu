@@ -1,5 +1,6 @@
 // The Hopper GEMM. A block has `consumers` warpgroups that multiply, followed by one producer warp that loads.
-// The warps after the producer's copy any block scales, or gather the rows of A.
+// The warps after the producer's copy any block scales, or gather the rows of A. Where rows are poorly aligned, whole
+// warpgroups may load in the producer's place.
 //
 //   barrier        arrivals                                             who waits
 //   full[stage]    the producer, copying warps, and the stage's bytes   the consumers
@@ -15,7 +16,6 @@
 #include "gather_warp.cuh"
 #include "mainloop.cuh"
 #include "piece_sum.cuh"
-#include "producer.cuh"
 #include "scale_warp.cuh"
 #include "set_up.cuh"
 #include "split_sum.cuh"
@@ -24,6 +24,12 @@
 // If these are set, the producer is a whole warpgroup, and hands most of its registers to the consumers.
 constexpr int consumer_registers = GEMM_CONSUMER_REGISTERS, producer_registers = GEMM_PRODUCER_REGISTERS;
 
+#if GEMM_LOADER_GROUPS
+INLINE void produce(const Arguments& arguments, Ring<stages> ring, Rank rank) {
+  SetUp::wait();
+  ThreadLoader(arguments, ring, ptx::warp() / warpgroup_warps - consumers).run(rank);
+}
+#else
 // The producer finds its first tile during the set-up, unless that takes the experts' table.
 INLINE void produce(const Arguments& arguments, Ring<stages> ring, Rank rank) {
   ring.barriers = ptx::uniform(ring.barriers);  // or each step reads the block's rank again, to find its shared memory
@@ -35,6 +41,7 @@ INLINE void produce(const Arguments& arguments, Ring<stages> ring, Rank rank) {
   });
   ring.drain();
 }
+#endif
 
 template <class Output> INLINE void consume(const Arguments& arguments, Mainloop mainloop, Rank rank) {
   Output output(arguments, mainloop.consumer);
@@ -77,7 +84,7 @@ void GEMM_KERNEL(const __grid_constant__ Arguments arguments) {
   if (warp >= producer_warp) {
     SetUp::arrive();
     if constexpr (producer_registers > 0) ptx::shrink_registers<producer_registers>();
-    if (producer_is_alone || warp == producer_warp) {
+    if (producer_is_alone || loader_groups > 0 || warp == producer_warp) {
       produce(arguments, ring, rank);
     } else {
       SetUp::wait();  // even in a warp that has no scales to copy

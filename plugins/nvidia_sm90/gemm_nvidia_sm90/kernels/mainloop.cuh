@@ -89,7 +89,7 @@ class Mainloop {
 #if GEMM_PACKED
       packed.issue(sums, b, ring.stage, left < steps, [&] { if (left < steps) release(previous); });
 #else
-      if constexpr (gather_warps > 0) ptx::fence_shared_for_async();  // A came by cp.async
+      if constexpr (has_copies) ptx::fence_shared_for_async();
       ptx::wgmma_fence();
 #pragma unroll
       for (int slab = 0; slab < slabs; ++slab) {
@@ -120,7 +120,7 @@ class Mainloop {
     StepScales ahead;
     const auto await_stage = [&] {
       ring.wait_until_full();
-      if constexpr (gather_warps > 0) ptx::fence_shared_for_async();
+      if constexpr (has_copies) ptx::fence_shared_for_async();
       if constexpr (reads_ahead) ahead.read(ring.stage, consumer);
     };
     clear(sums);

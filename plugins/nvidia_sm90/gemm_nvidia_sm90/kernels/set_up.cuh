@@ -2,9 +2,14 @@
 // consumers' warps, which do not share the producer's scheduler.
 #pragma once
 #include "mainloop.cuh"
-#include "producer.cuh"
 #include "scale_warp.cuh"
 #include "split_sum.cuh"
+#if GEMM_LOADER_GROUPS
+#include "saved_slices.cuh"
+#include "thread_loads.cuh"
+#else
+#include "producer.cuh"
+#endif
 
 // Nobody may use the barriers, or the experts' table, before they have been set up. Each warp arrives, and then waits.
 struct SetUp {
@@ -21,7 +26,7 @@ struct SetUp {
 // For every consumer warp. If the two last branches are made one chain, ptxas takes the mainloop off the uniform registers.
 INLINE void set_up(const Arguments& arguments, Ring<stages> ring, SplitSum split_sum, int warp) {
   if (warp == 1 && ptx::elect()) {
-    ring.init(releases_per_stage, 1 + (scale_warps + gather_warps) * warp_threads);
+    ring.init(releases_per_stage, loader_groups ? warpgroup_threads : 1 + (scale_warps + gather_warps) * warp_threads);
     if constexpr (split > 1) split_sum.init();
     if constexpr (loads_saved) SavedSlices::init();
     ptx::fence_mbarrier_init();
@@ -37,8 +42,10 @@ INLINE void set_up(const Arguments& arguments, Ring<stages> ring, SplitSum split
 
   if (warp == 2 && ptx::elect()) arguments.prefetch_slice_maps();
   __syncwarp();
+#if !GEMM_LOADER_GROUPS
   if (!has_table && warp == 3 && ptx::elect()) {
     Producer(arguments, split_sum.rank, first_job()).prefetch(arguments.prefetch_steps);
   }
   __syncwarp();
+#endif
 }

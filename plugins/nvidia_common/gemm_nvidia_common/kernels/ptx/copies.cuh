@@ -22,6 +22,13 @@ template <int size> INLINE void copy_async(SharedAddress to, const u8* from, int
   }
 }
 
+// For data that cp.async cannot take. As a 16-bit value it would cost an instruction, which would wait for the load.
+INLINE u32 load_half_word(const u8* from) {
+  u32 word;
+  asm volatile("ld.global.u16 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
+  return word;
+}
+
 // The address of `words[index]`, in one instruction. The compiler would keep a repeated index in two registers.
 INLINE const u8* word_at(const void* words, int index) {
   const u8* address;
