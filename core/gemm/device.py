@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gemm.operands import Operands
+from gemm.operands import Operands, taking_fields
 
 BUFFER_ALIGNMENT = 256
 
@@ -70,9 +70,12 @@ class Device(Protocol):
         """
         return self
 
-    def shortcut(self, run: Callable[[Operands, int], None]) -> Callable[[Operands, int], None]:
-        """A kernel's `run`, less any question that `share` has just answered by giving this same device."""
-        return run
+    def shortcut(self, run: Callable[[Operands, int], None]) -> Callable[[Sequence[Any], int], None]:
+        """A kernel's `run`, less any question that `share` has just answered by giving this same device.
+
+        It takes the fields of `Operands` as a plain list, which is quicker to make and to read.
+        """
+        return taking_fields(run)
 
     def synchronize(self) -> None:
         """Wait for the work on every stream."""

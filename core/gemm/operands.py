@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
@@ -98,6 +99,11 @@ class Operands(NamedTuple):
     z_out: int = 0
     z_in: int = 0
     rows: int = 0
+
+
+def taking_fields(run: Callable[[Operands, int], None]) -> Callable[[Sequence[Any], int], None]:
+    """A kernel's `run`, for a caller that lists the fields of `Operands`."""
+    return lambda fields, stream: run(Operands(*fields), stream)
 
 
 @dataclass(frozen=True)

@@ -192,6 +192,7 @@ def test_a_call_on_a_null_stream_asks_once_and_any_call_is_launched_in_its_conte
     gpu.cuCtxGetCurrent, gpu.context = lambda: context_of(0), context
     card = object.__new__(CudaDevice)
     vars(card).update(_whole=card, _context_of=context_of, context=OWN_CONTEXT, for_launch=gpu.current)
+    card._current_context = gpu.cuCtxGetCurrent
     launch = Launch(
         Program(Path("k.cu"), "k", "sm_90a"), (1, 1, 1), (32, 1, 1), (Struct.of(*[Address("d")] * 20),)
     )

@@ -18,7 +18,7 @@ from gemm.contract import Device, Operands
 from gemm.dtypes import FP32, DType
 from gemm.errors import InvalidInput, Unsupported
 from gemm.layout import Layout
-from gemm.operands import ALL_ROLES, FURTHER_ROLES, POSITIONS, SLOTS, Operand
+from gemm.operands import ALL_ROLES, POSITIONS, SLOTS, Operand, taking_fields
 from gemm.runtime import dispatch, staging
 from gemm.runtime.call import Call
 from gemm.runtime.libraries import Arrays, describe
@@ -29,7 +29,6 @@ _OUT = POSITIONS["d"]
 _LEAST, _MOST = FP32
 #: Where scratch, alpha and beta stand among the addresses of `Operands`.
 _SCALARS = slice(*[Operands._fields.index("scratch")] * 2)
-_new = tuple.__new__  # builds a named tuple in half the time of its own constructor
 
 _SPREAD = "alpha counts any scales that are numbers, so spread it over arrays of scales, or use fp64"
 
@@ -64,8 +63,6 @@ class Binding:
         self._on_shares: dict[Device, Binding] = {}
         self._is_integer = problem.spec.d.dtype.is_integer
         self._is_one_launch = not (problem.loops or problem.transposed)
-        #: Fills up `Operands`, since a call lists the further arrays only if it has any.
-        self._absent = [] if arrays.operands.keys() & FURTHER_ROLES else [0] * len(FURTHER_ROLES)
         #: Each packed factor that the kernel wants on more than 16 bytes, and on how many.
         self._alignments: list[tuple[str, int]] = []
         self._connect(self._kernel.scratch_bytes)
@@ -95,9 +92,7 @@ class Binding:
             (name, wanted[x.dtype]) for name, x in arrays.operands.items() if x.dtype in wanted
         ]
         self._scratch = arrays.library.scratch(scratch_bytes, arrays.like) if scratch_bytes else None
-        self._launch = (
-            self._kernel.run if arrays.library.ordering else self._device.shortcut(self._kernel.run)
-        )
+        self._launch = (taking_fields if arrays.library.ordering else self._device.shortcut)(self._kernel.run)
 
     def run(self, call: Call, addresses: list[Any]) -> Any:
         current_stream, share, allocate, written, launch = self._steps
@@ -119,7 +114,7 @@ class Binding:
             written((out,))
         if self._is_direct:
             addresses[_SCALARS] = 0, alpha, beta
-            launch(_new(Operands, addresses + self._absent), stream)
+            launch(addresses, stream)
         else:
             for name, alignment in self._alignments:
                 if addresses[POSITIONS[name]] % alignment:
@@ -150,11 +145,11 @@ class Binding:
         _owner, scratch = self._scratch() if self._scratch else (None, 0)
         if self._is_one_launch:
             addresses[_SCALARS] = scratch, call.alpha, call.beta
-            self._launch(_new(Operands, addresses + self._absent), stream)
+            self._launch(addresses, stream)
             return
         for launch in self.problem.launches(addresses):
             launch[_SCALARS] = scratch, call.alpha, call.beta
-            self._launch(_new(Operands, launch + self._absent), stream)
+            self._launch(launch, stream)
 
     def _replace(self, name: str, call: Call, addresses: list[Any], change: Callable[[Any], Any]) -> None:
         data = self.arrays.library.rearranged(call.arrays[position := POSITIONS[name]], change)
@@ -196,7 +191,7 @@ class _StagedBinding(Binding):
     """Runs a kernel on host arrays, by copying them to its device and the result back."""
 
     def _connect(self, scratch_bytes: int) -> None:
-        self._stream, self._launch = self._device.stream, self._kernel.run
+        self._stream, self._launch = self._device.stream, taking_fields(self._kernel.run)
         self._scratch = staging.thread_scratch(scratch_bytes, self._device) if scratch_bytes else None
 
     def _queue(self, call: Call, out: Any, addresses: list[Any], stream: int) -> None:

@@ -63,7 +63,8 @@ class CudaDevice(NvidiaDevice):
 
     def __init__(self, index: int) -> None:
         self.handle = call("cuDeviceGet", index)
-        self._whole, self._context_of = self, driver().cuStreamGetCtx
+        self._whole = self
+        self._context_of, self._current_context = driver().cuStreamGetCtx, driver().cuCtxGetCurrent
         self._share_in = functools.lru_cache(maxsize=256)(self._measure_share)
         self._shares: dict[tuple[int, ...], CudaDevice] = {}
         self._threads = threading.local()
@@ -99,15 +100,15 @@ class CudaDevice(NvidiaDevice):
 
     def share(self, stream: int) -> CudaDevice:
         """In a green context, this card with only that context's SMs."""
-        status, context = self._context_of(stream)
+        status, context = self._context_of(stream) if stream else self._current_context()  # which is quicker
         if not status and int(context) == self.context:
             return self._whole
         if status or not int(context):
             return self._whole._elsewhere
         return self._share_in(int(call("cuCtxGetId", context)), int(context))
 
-    def shortcut(self, run: Callable[[Operands, int], None]) -> Callable[[Operands, int], None]:
-        return run.queue if self is self._whole and isinstance(run, Launcher) else run
+    def shortcut(self, run: Callable[[Operands, int], None]) -> Callable[[Sequence[Any], int], None]:
+        return run.queue if self is self._whole and isinstance(run, Launcher) else super().shortcut(run)
 
     @functools.cached_property
     def _elsewhere(self) -> CudaDevice:

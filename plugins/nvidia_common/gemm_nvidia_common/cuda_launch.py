@@ -48,7 +48,7 @@ class Launcher:
         with self._device.current():
             return native_entry(self._launches, self._context, self._device.handle)
 
-    def __call__(self, operands: Operands, stream: int) -> None:
+    def __call__(self, operands: Sequence[Any], stream: int) -> None:
         status, context = self._current_context()
         if status or int(context) != self._context:
             with self._device.for_launch():
@@ -56,15 +56,18 @@ class Launcher:
         else:
             self.queue(operands, stream, True)
 
-    def queue(self, operands: Operands, stream: int, has_context: bool = False) -> None:
-        """For a stream that is known to be in the primary context. If it is null, that context is current."""
+    def queue(self, operands: Sequence[Any], stream: int, has_context: bool = False) -> None:
+        """For a stream that is known to be in the primary context. If it is null, that context is current.
+
+        `operands` are the fields of `Operands`, and must not change afterwards.
+        """
         if stream > _LAST_NULL_STREAM and not has_context:
             self(operands, stream)
             return
         try:
             frames = self._idle.pop()
         except IndexError:
-            frames = [_Frame(launch, function, operands) for launch, function in self._launches]
+            frames = [_Frame(launch, function, Operands(*operands)) for launch, function in self._launches]
         if stream and self._starts_early and self._is_capturing(stream)[1]:
             _capture(frames, operands, stream)
         else:
@@ -73,7 +76,7 @@ class Launcher:
         self._idle.append(frames)
 
 
-def _capture(frames: Sequence[_Frame], operands: Operands, stream: int) -> None:
+def _capture(frames: Sequence[_Frame], operands: Sequence[Any], stream: int) -> None:
     """In a graph, an early start costs time unless the kernel ahead allows it, as our early starters do."""
     for frame in frames:
         frame.launch(operands, stream, may_start_early=capture_end(stream) in _last_captured)
@@ -101,7 +104,7 @@ class _Frame:
         #: A map also has a table of its bytes at the addresses that it has had, since allocators reuse them.
         self._maps: list[tuple[Any, int, dict[int, bytes], TensorMap]] = []
         #: The operands that the fields hold. A frame whose call fails is never used again.
-        self._held: tuple[Any, ...] = (None,) * len(operands)
+        self._held: Sequence[Any] = (None,) * len(operands)
         for place, leaf in arguments.leaves():
             field = memory[place]
             if isinstance(leaf, Address):
@@ -116,16 +119,15 @@ class _Frame:
                 assert isinstance(leaf, np.number), f"CUDA cannot encode {leaf}"
                 field[:] = np.frombuffer(leaf.tobytes(), np.uint8)
 
-    def launch(self, operands: tuple[Any, ...], stream: int, may_start_early: bool = True) -> None:
+    def launch(self, operands: Sequence[Any], stream: int, may_start_early: bool = True) -> None:
         for field, index in self._scalars:  # always, since -0.0 equals 0.0
             field[0] = operands[index]
-        if operands != (held := self._held):
-            for field, index, offset in self._addresses:
-                field[0] = operands[index] + offset
-            for field, index, table, description in self._maps:
-                if (address := operands[index]) != held[index]:
-                    field.raw = table.get(address) or self._readdressed(field, address, table, description)
-            self._held = operands
+        for field, index, offset in self._addresses:
+            field[0] = operands[index] + offset
+        held, self._held = self._held, operands
+        for field, index, table, description in self._maps:
+            if (address := operands[index]) != held[index]:
+                field.raw = table.get(address) or self._readdressed(field, address, table, description)
         config = self._config
         if not may_start_early:
             config = launch_config(replace(self.description, starts_early=False))
