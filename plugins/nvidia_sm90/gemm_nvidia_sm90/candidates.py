@@ -18,12 +18,12 @@ from gemm_nvidia_sm90.catalogue import BY_THREADS, TO_FILL, Tiling, catalogue_fo
 from gemm_nvidia_sm90.config import Config
 from gemm_nvidia_sm90.cost import estimate
 from gemm_nvidia_sm90.defaults import Fields, config_for, kernel_for, with_required
-from gemm_nvidia_sm90.feeds import Feed
+from gemm_nvidia_sm90.feeds import Feed, loads_in_place
 from gemm_nvidia_sm90.gated_catalogue import GATE, GRADIENT
 from gemm_nvidia_sm90.geometry import Geometry, Traits, traits_of
 from gemm_nvidia_sm90.limb_catalogue import IN_LIMBS
 from gemm_nvidia_sm90.winners import Winners, modelled_rows
-from gemm_nvidia_sm90.work import LINE_BYTES, Array, Kernels, Sizes, Work
+from gemm_nvidia_sm90.work import Array, Kernels, Sizes, Work
 
 #: So many of the catalogue's best are listed ahead of their neighbours.
 _LEADERS = 4
@@ -88,18 +88,9 @@ def sides_of(spec: Spec, feed: Feed) -> tuple[Traits, ...]:
 
 @by_family
 def feeds_for(spec: Spec) -> list[Feed]:
-    """The plainest, and any that may be faster where rows do not start on cache lines."""
-    plainest = Feed()
-    if not sides_of(spec, plainest)[0].takes_thread_loads:
-        return [plainest]
-    sizes = Sizes.of(spec, plainest)
-    worth_trying = {
-        plainest: True,
-        Feed(repack=True): min(sizes.alignments) < LINE_BYTES,
-        Feed(load="vector"): min(sizes.alignments) < LINE_BYTES and not sizes.repacked_bytes,
-        Feed(load="element"): sizes.repacked_bytes > 0,
-    }
-    return [feed for feed, is_worth_it in worth_trying.items() if is_worth_it]
+    """TMA, and if that needs a launch that copies A or B, the quickest way for threads to do without."""
+    loads = loads_in_place(spec)[:1] if Feed().lowered(spec).scratch_bytes else ()
+    return [Feed(), *(Feed(load=load) for load in loads)]
 
 
 def _with_best_feed(spec: Spec, device: NvidiaDevice, fixed: Fields) -> Fields:

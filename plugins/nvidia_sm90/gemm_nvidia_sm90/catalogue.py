@@ -218,4 +218,4 @@ _VECTOR = _ELEMENT = tuple(
     for sp, p in [(1, m * n > 128 * 160), (2, False), (4, False), (8, False)]
     if sp == 1 or m * n <= (128 * 128 if sp == 2 else 64 * 128)
 )
-BY_THREADS = {"vector": _VECTOR, "element": _ELEMENT}
+BY_THREADS = {"pair": _VECTOR, "element": _ELEMENT}

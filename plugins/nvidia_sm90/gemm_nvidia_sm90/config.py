@@ -11,7 +11,7 @@ from gemm_nvidia_common import Store as Store
 ARGUMENT_FIELDS = {"parts": 1, "band": 1, "down": False, "prefetch": 0, "start_early": False}
 #: Those of which a kernel and its variants tell only whether they are 0.
 SWITCH_FIELDS = ("stream_k", "lead")
-Load = Literal["tma", "vector", "element"]
+Load = Literal["tma", "pair", "element"]
 
 
 @dataclass(frozen=True)
@@ -57,5 +57,5 @@ class Config:
     start_early: bool
     #: Cut the tiles of a last wave that would leave SMs idle into pieces of this many steps of K. 0 does not.
     stream_k: int = 0
-    #: What fills the ring: TMA, threads that copy 16 bytes at a time, or threads that load single elements.
+    #: What fills the ring: TMA, or threads that load pairs of elements, or single ones.
     load: Load = "tma"

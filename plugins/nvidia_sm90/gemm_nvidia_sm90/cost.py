@@ -44,18 +44,18 @@ class Rates:
     row: float = 0.000723
     crossing: float = 0.00169
     splitting: float = 0.00116
-    #: The same for threads that copy vectors, and for those that load elements.
-    vector_row: float = 0.0008
-    vector_crossing: float = 0.0008
+    #: The same for threads that load pairs, and for those that load elements.
+    pair_row: float = 0.0025
     element_row: float = 0.003
     #: One warpgroup's step of elements, however few, and what such warpgroups add to the launch.
     element_step: float = 1.0
     loaders: float = 0.2
     #: From a stage's release until it is full again.
     latency: float = 1.2
-    #: Bytes in a µs out of L2, and the share more that a row costs it if it crosses a cache line.
+    #: Bytes in a µs out of L2, and the share more that a row costs if it crosses a cache line, or splits sectors.
     l2: float = 8.62e6
     l2_crossing: float = 0.482
+    l2_splitting: float = 0.3
     #: The share of a GPC's repeated loads that it merges, with no cluster and with one.
     merged: float = 0.782
     merged_in_clusters: float = 0.239
@@ -163,9 +163,7 @@ def _slab_cycles(t: Kernels, rates: Rates) -> Array:
 def _row_time(t: Kernels, alignment: Array, rates: Rates) -> Array:
     crossing = 1 - alignment / LINE_BYTES
     by_tma = rates.row + rates.crossing * crossing + rates.splitting * (alignment < SECTOR_BYTES)
-    by_threads = np.where(
-        t.loads_elements, rates.element_row, rates.vector_row + rates.vector_crossing * crossing
-    )
+    by_threads = np.where(t.loads_elements, rates.element_row, rates.pair_row)
     return np.where(t.loader_groups, by_threads, by_tma)
 
 
@@ -178,7 +176,10 @@ def _lines_from_l2(t: Kernels, work: Work, a_lines: Array, b_lines: Array, rates
 
     def fetched(lines: Array, receivers: Array, neighbours: Array, alignment: Array) -> Array:
         share = np.where(receivers > 1, 1 / receivers, 1 - merged + merged / neighbours)
-        count: Array = lines * share * (1 + rates.l2_crossing * (1 - alignment / LINE_BYTES))
+        excess = rates.l2_crossing * (1 - alignment / LINE_BYTES) + rates.l2_splitting * (
+            alignment < SECTOR_BYTES
+        )
+        count: Array = lines * share * (1 + excess)
         return count
 
     of_a = fetched(a_lines, t.cluster_n, wide, work.a_alignment)

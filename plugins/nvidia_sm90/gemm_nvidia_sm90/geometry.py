@@ -96,11 +96,6 @@ class Traits:
         return bool(self.most_experts) and not self.groups_along_k
 
     @property
-    def takes_thread_loads(self) -> bool:
-        is_plain = not (self.most_experts or self.weights or self.reads_saved or self.halves == 2)
-        return is_plain and self.a_type.itemsize == 2 and self.limbs == 1
-
-    @property
     def slab_k(self) -> int:
         return SWIZZLE_BYTES // self.a_type.itemsize
 
@@ -323,10 +318,9 @@ class Geometry:
 
     @property
     def loader_groups(self) -> int:
-        """Warpgroups that load in TMA's place. Those that load elements take the steps in turn."""
-        config = self.config
-        if config.load != "element":
-            return int(config.load == "vector")
+        """Warpgroups that load in TMA's place. They take the steps in turn, which hides their latency."""
+        if self.config.load == "tma":
+            return 0
         return 3 if self.consumers == 1 and self.a.lines + self.b.lines <= _MOST_LINES_FOR_THREE else 2
 
     @property
@@ -344,7 +338,7 @@ class Geometry:
 
     @property
     def _can_trade(self) -> bool:
-        return self.consumers > 1 and self.config.blocks_per_sm == 1 and self.config.load != "element"
+        return self.consumers > 1 and self.config.blocks_per_sm == 1 and not self.loader_groups
 
     @property
     def _most_registers(self) -> int:
@@ -502,7 +496,6 @@ def check_shape(config: Config, traits: Traits) -> None:
     _require(1 <= blocks <= MAX_CLUSTER, f"cluster_m × cluster_n × split is 1 to {MAX_CLUSTER}")
     _require(config.parts >= 1, "parts is at least 1")
     if config.load != "tma":
-        _require(traits.takes_thread_loads, "load is tma for all but plain products of 16-bit inputs")
         is_alone = config.cluster_m * config.cluster_n * config.slabs == 1
         _require(is_alone, "unless load is tma, cluster_m, cluster_n and slabs are 1")
     _require(config.blocks_per_sm in (1, 2), "blocks_per_sm is 1 or 2")

@@ -42,7 +42,7 @@ from gemm_nvidia_common import (
 from gemm_nvidia_sm90.gather import gather_argument
 from gemm_nvidia_sm90.geometry import Geometry
 from gemm_nvidia_sm90.jobs import Jobs
-from gemm_nvidia_sm90.thread_loads import rows_argument
+from gemm_nvidia_sm90.feeds import rows_argument
 from gemm_nvidia_sm90.wgmma import wgmma_parameters
 
 KERNELS = Path(__file__).parent / "kernels"

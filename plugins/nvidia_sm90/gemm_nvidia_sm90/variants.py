@@ -97,9 +97,9 @@ VARIANTS = (
         parts=2,
         **_SPLIT,
     ),
-    *_variants("load-vector", recipe={"layout": "rr"}, tile_m=192, tile_n=72, load="vector"),
+    *_variants("load-pair", recipe={"layout": "rr"}, tile_n=72, load="pair"),
     *_variants(
-        "load-vector-swapped", recipe={"layout": "rr"}, swap=True, tile_n=24, split=2, load="vector", **_SPLIT
+        "load-pair-swapped", recipe={"layout": "rr"}, swap=True, tile_n=24, split=2, load="pair", **_SPLIT
     ),
     *_variants(
         "load-element",

@@ -1,5 +1,5 @@
 // The Hopper GEMM. A block has `consumers` warpgroups that multiply, followed by one producer warp that loads.
-// The warps after the producer's copy any block scales, or gather the rows of A. Where rows are poorly aligned, whole
+// The warps after the producer's copy any block scales, or gather the rows of A. Where rows do not start on 16 bytes, whole
 // warpgroups may load in the producer's place.
 //
 //   barrier        arrivals                                             who waits

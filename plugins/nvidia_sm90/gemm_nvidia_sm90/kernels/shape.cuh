@@ -28,12 +28,12 @@ constexpr bool loads_saved = GEMM_SLICED > outputs;
 constexpr int gather_warps = GEMM_GATHER_WARPS;
 
 // What fills the ring: TMA, or so many warpgroups of `thread_loads.cuh`.
-enum class Load { tma, vector, element };
+enum class Load { tma, pair, element };
 constexpr Load load_path = Load::GEMM_LOAD;
 constexpr int loader_groups = GEMM_LOADER_GROUPS;
 
 // Whether any of a stage comes by cp.async, which the tensor cores see only after a fence.
-constexpr bool has_copies = gather_warps > 0 || load_path == Load::vector;
+constexpr bool has_copies = gather_warps > 0 || load_path == Load::pair;
 
 // A stage holds `slabs` slabs, each a panel of A and then one of B. Packed weights have no panel of A.
 constexpr int slabs = GEMM_SLABS;

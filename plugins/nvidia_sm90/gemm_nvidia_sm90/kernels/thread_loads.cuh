@@ -1,72 +1,52 @@
-// Warpgroups that fill the ring in TMA's place, where the rows of A and B are poorly aligned. They swizzle as TMA would.
+// Warpgroups that fill the ring in TMA's place, where the rows of A or B do not start on 16 bytes. For a short product
+// that is quicker than a launch that copies them first. They swizzle as TMA would.
 //
-//   Load::vector    Rows start on 16 bytes. One warpgroup copies them with cp.async.
-//   Load::element   Rows start anywhere. Each element goes through a register, so to hide the latency of the loads,
-//                   several warpgroups take the steps in turn.
+//   Load::pair      Rows are whole pairs of elements, on 4 bytes. cp.async copies them.
+//   Load::element   Rows start anywhere. Each element goes through a register.
 //
-// Terms beyond K become zeros. What a stage holds beyond the last line only reaches sums beyond D.
+// The warpgroups take the steps in turn. Terms beyond K become zeros. What a stage holds beyond the last line only reaches sums beyond D.
 #pragma once
 #include "jobs.cuh"
 #include "ptx/copies.cuh"
 
-// One thread's share of one panel: the same `unit_bytes` of several rows. A row is 128 bytes of the contiguous axis.
+// One thread's share of one panel. A row is 128 bytes of the contiguous axis. Each warp has every fourth row, and each
+// of its lanes has one pair of that row.
 template <class Panel> class ThreadShare {
-  static constexpr int element_bytes = sizeof(u16), row_elements = swizzle_bytes / element_bytes;
-  static constexpr int unit_bytes = load_path == Load::vector ? vector_bytes : sizeof(u32);
-  static constexpr int unit_elements = unit_bytes / element_bytes, row_threads = swizzle_bytes / unit_bytes;
-  static constexpr int rows_at_once = warpgroup_threads / row_threads;
+  static constexpr int element_bytes = sizeof(u16), pair_bytes = 2 * element_bytes;
+  static constexpr int turns = Panel::lines / warpgroup_warps;
+  static_assert(sizeof(typename Panel::Element) == element_bytes);
 
  public:
-  static constexpr int units = ceil_div(Panel::lines, rows_at_once);
-
   INLINE ThreadShare(const Rows& rows, int first_line, const int (&batch)[2])
       : pitch(rows.pitch_bytes),
         start(rows.data + batch[0] * rows.batch_bytes[0] + batch[1] * rows.batch_bytes[1] +
               i64(first_line + own_line()) * (Panel::k_major ? pitch : element_bytes)),
-        lines_left(min(rows.lines - first_line, Panel::lines) - own_line()) {}
+        lines_left(rows.lines - first_line - own_line()),
+        depth(rows.depth) {}
 
-  // Calls `visit` with the index and the source of each unit of the slab from `k` on, and with how many of its elements
-  // may be read. Another row follows each row of a slab that is not the last, so only the last is checked closely.
-  template <bool is_last, class Visit> INLINE void for_each_unit(int k, int depth, Visit visit) const {
-    const int k_left = depth - k - own_k();
-    i64 from = i64(start) + i64(k + own_k()) * (Panel::k_major ? element_bytes : pitch);
-    hide_from_compiler(from);
-    for_each_index<0, units>([&]<int unit>() {
-      constexpr int row = unit * rows_at_once;
-      constexpr int down = Panel::k_major ? row : row % Panel::slab_k, right = row - down;
-      const int rows_left = Panel::k_major ? lines_left : k_left, length = Panel::k_major ? k_left : lines_left - right;
-      if (Panel::k_major ? down >= rows_left : length <= 0) return;
-      const int count = !is_last ? unit_elements : down < rows_left ? min(max(length, 0), unit_elements) : 0;
-      visit.template operator()<unit>(reinterpret_cast<const u8*>(from + u64(down) * pitch) + right * element_bytes, count);
-    });
-  }
-
-  template <bool is_last> INLINE void copy(SharedAddress stage, int k, int depth) const {
-    for_each_unit<is_last>(k, depth, [&]<int unit>(const u8* from, int count) {
-      if constexpr (is_last) {
-        ptx::copy_async<vector_bytes>(place(stage, unit), from, count * element_bytes);
-      } else {
-        ptx::copy_async<vector_bytes>(place(stage, unit), from);
-      }
+  // The slab from `k` on. A short product runs this code once, from a cold cache, so it is kept short.
+  template <bool is_last> INLINE void copy(SharedAddress stage, int k) const {
+    for_each_pair<is_last, 8>(k, [&](int turn, const u8* from, int count) {
+      ptx::copy_word_or_zero(place(stage, turn), from, count > 0);
     });
   }
 
   struct Held {
-    u32 elements[units][2] = {};
+    u32 elements[turns][2] = {};
 
     INLINE void store(SharedAddress stage) const {
 #pragma unroll
-      for (int unit = 0; unit < units; ++unit) {
-        ptx::store_shared(place(stage, unit), __byte_perm(elements[unit][0], elements[unit][1], 0x5410));
+      for (int turn = 0; turn < turns; ++turn) {
+        ptx::store_shared(place(stage, turn), __byte_perm(elements[turn][0], elements[turn][1], 0x5410));
       }
     }
   };
 
-  template <bool is_last> INLINE Held load(int k, int depth) const {
+  template <bool is_last> INLINE Held load(int k) const {
     Held held;
-    for_each_unit<is_last>(k, depth, [&]<int unit>(const u8* from, int count) {
-      if (count > 0) held.elements[unit][0] = ptx::load_half_word(from);
-      if (count > 1) held.elements[unit][1] = ptx::load_half_word(from + element_bytes);
+    for_each_pair<is_last, turns>(k, [&](int turn, const u8* from, int count) {
+      if (count > 0) held.elements[turn][0] = ptx::load_half_word(from);
+      if (count > 1) held.elements[turn][1] = ptx::load_half_word(from + element_bytes);
     });
     return held;
   }
@@ -74,16 +54,37 @@ template <class Panel> class ThreadShare {
  private:
   const u32 pitch;
   const u8* const start;
-  const int lines_left;
+  const int lines_left, depth;
 
-  INLINE static int own_row() { return threadIdx.x % warpgroup_threads / row_threads; }
-  INLINE static int own_element() { return threadIdx.x % row_threads * unit_elements; }
-  INLINE static int own_line() { return Panel::k_major ? own_row() : own_element(); }
-  INLINE static int own_k() { return Panel::k_major ? own_element() : own_row(); }
+  INLINE static int own_row() { return threadIdx.x / warp_threads % warpgroup_warps; }
+  INLINE static int own_line() { return Panel::k_major ? own_row() : 2 * ptx::lane(); }
+  INLINE static int own_k() { return Panel::k_major ? 2 * ptx::lane() : own_row(); }
+
+  // Calls `visit` with each pair's turn and source, and with how many of its elements may be read. Another row follows
+  // each row of a slab that is not the last, so only the last is checked closely.
+  template <bool is_last, int unrolled, class Visit> INLINE void for_each_pair(int k, Visit visit) const {
+    constexpr int box_rows = Panel::k_major ? Panel::lines : Panel::slab_k;
+    const int k_left = depth - k - own_k();
+    i64 from = i64(start) + i64(k + own_k()) * (Panel::k_major ? element_bytes : pitch);
+    hide_from_compiler(from);
+#pragma unroll
+    for (int box = 0; box < Panel::lines; box += box_rows) {
+      const int rows_left = Panel::k_major ? lines_left : k_left;
+      const int length = Panel::k_major ? k_left : lines_left - box;
+      if (!Panel::k_major && length <= 0) continue;
+#pragma unroll unrolled
+      for (int down = 0; down < box_rows; down += warpgroup_warps) {
+        if (Panel::k_major && !is_last && down >= rows_left) continue;
+        const int count = !is_last ? 2 : down < rows_left ? min(max(length, 0), 2) : 0;
+        const u8* const source = reinterpret_cast<const u8*>(from + u64(u32(down)) * pitch) + box * element_bytes;
+        visit((box + down) / warpgroup_warps, source, count);
+      }
+    }
+  }
 
   // The swizzle repeats after eight rows.
-  INLINE static SharedAddress place(SharedAddress stage, int unit) {
-    const int row = unit * rows_at_once, offset = (own_row() + row % 8) * swizzle_bytes + own_element() * element_bytes;
+  INLINE static SharedAddress place(SharedAddress stage, u32 turn) {
+    const u32 row = turn * warpgroup_warps, offset = (own_row() + row % 8) * swizzle_bytes + ptx::lane() * pair_bytes;
     return stage + Panel::offset + swizzled(offset, swizzle_bytes) + row / 8 * 8 * swizzle_bytes;
   }
 };
@@ -95,8 +96,10 @@ class ThreadLoader {
 
   INLINE void run(Rank rank) {
     for_each_job(arguments, [&](u32 job) { load_tile(Tile(arguments, rank, job), Range(arguments, rank, job)); });
-    ptx::commit_copies();
-    ptx::wait_for_copies<0>();
+    if constexpr (load_path == Load::pair) {
+      ptx::commit_copies();
+      ptx::wait_for_copies<0>();
+    }
     ring.drain();
   }
 
@@ -113,7 +116,7 @@ class ThreadLoader {
     ptx::wait_for_previous_grid();
 #pragma unroll 1
     for (int step = range.first; step < range.first + range.steps; ++step, ring.advance()) {
-      if (loader_groups > 1 && turn-- > 0) continue;
+      if (turn-- > 0) continue;
       turn = loader_groups - 1;
       if (const int k = step * PanelA::slab_k; k + PanelA::slab_k < arguments.a.depth) {
         fill<false>(a, b, k);
@@ -126,15 +129,14 @@ class ThreadLoader {
 
   template <bool is_last> INLINE void fill(const ThreadShare<PanelA>& a, const ThreadShare<PanelB>& b, int k) const {
     const SharedAddress stage = shared_base() + ring.stage * stage_bytes;
-    const int depth = arguments.a.depth;
-    if constexpr (load_path == Load::vector) {
+    if constexpr (load_path == Load::pair) {
       ring.wait_until_empty();
-      a.copy<is_last>(stage, k, depth);
-      b.copy<is_last>(stage, k, depth);
+      a.copy<is_last>(stage, k);
+      b.copy<is_last>(stage, k);
       ptx::arrive_when_copied(ring.full());
     } else {
-      const auto of_a = a.load<is_last>(k, depth);
-      const auto of_b = b.load<is_last>(k, depth);
+      const auto of_a = a.load<is_last>(k);
+      const auto of_b = b.load<is_last>(k);
       ring.wait_until_empty();
       of_a.store(stage);
       of_b.store(stage);

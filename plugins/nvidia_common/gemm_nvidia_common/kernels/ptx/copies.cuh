@@ -22,6 +22,12 @@ template <int size> INLINE void copy_async(SharedAddress to, const u8* from, int
   }
 }
 
+// The same for all of a word or none, which takes fewer instructions.
+INLINE void copy_word_or_zero(SharedAddress to, const u8* from, bool reads) {
+  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, skip; }"
+               ::"r"(to), "l"(from), "r"(u32(reads)) : "memory");
+}
+
 // For data that cp.async cannot take. As a 16-bit value it would cost an instruction, which would wait for the load.
 INLINE u32 load_half_word(const u8* from) {
   u32 word;
