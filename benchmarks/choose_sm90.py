@@ -1,10 +1,11 @@
 """Choose sm90's catalogue, and print it for `catalogue.py`.
 
-python benchmarks/choose_sm90.py
+python benchmarks/choose_sm90.py [TABLE ...]
 
 By the cost model, it picks the tilings that lose the least time over random products of every kind.
 """
 
+import functools
 import itertools
 import math
 import multiprocessing
@@ -16,9 +17,10 @@ from fit_sm90 import LONG
 
 from gemm_nvidia_common.data_sheets import SHEETS
 from gemm_nvidia_sm90 import Sm90
-from gemm_nvidia_sm90.candidates import estimates
-from gemm_nvidia_sm90.catalogue import TO_FILL, Tiling
+from gemm_nvidia_sm90.candidates import estimates, feeds_for, ranked, sides_of
+from gemm_nvidia_sm90.catalogue import TO_FILL, Tiling, catalogue_for
 from gemm_nvidia_sm90.defaults import with_required
+from gemm_nvidia_sm90.feeds import Feed
 from gemm_tools.bench.case import Case
 from gemm_tools.bench.entrants import Entrant
 
@@ -48,10 +50,15 @@ TABLES = {
         ({"dtype": "e4m3", "block_scaled": True, "experts": 16}, 150),
     ),
 }
+#: The tables for loads by threads, with the step of the sizes that each serves.
+THREAD_TABLES = {"_PAIR": ("pair", 2), "_ELEMENT": ("element", 1)}
+THREAD_LENGTH, THREAD_CASES = 14, 900
 #: A larger tile has no room in the registers.
 MOST_SUMS = 256 * 200
 #: The powers of two between which the sizes of such a product lie, in any order.
 LOPSIDED = ((5, 9), (5, 10), (14, 17.5))
+#: So many products have sizes that are small multiples of powers of two, as most models do.
+ROUND_SHARE = 0.3
 WIDTHS = range(8, 257, 8)
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (4, 1), (1, 4), (2, 2), (4, 2), (2, 4))
 
@@ -75,6 +82,12 @@ def every_tiling():
 
 
 TILINGS = tuple(every_tiling())
+PLACES = {tiling: place for place, tiling in enumerate(TILINGS)}
+FOR_THREADS = tuple(
+    one
+    for one in TILINGS
+    if one.cluster_m * one.cluster_n == 1 and one.tile_m <= 128 and not one.stream_k and one.tile_n % 32 == 0
+)
 
 
 def random_case(rng, kind):
@@ -82,8 +95,11 @@ def random_case(rng, kind):
 
     def size(least, step):
         most = 11 if "batch" in kind else 15 if rng.random() < 0.2 else 14
-        return step * max(1, round(2 ** rng.uniform(least, most) / step))
+        drawn = 2 ** rng.uniform(least, most)
+        unit = max(step, 2 ** (int(math.log2(drawn)) - rng.randrange(3))) if is_round else step
+        return unit * max(1, round(drawn / unit))
 
+    is_round = rng.random() < ROUND_SHARE
     step = 128 if "block_scaled" in kind else 64
     if rng.random() < 0.5 or "experts" in kind:
         rows = size(4, 8) if kind.get("layout") == "cr" else size(0, 1)
@@ -104,6 +120,23 @@ def times_of(case, card):
     found = dict(zip(legal, np.where(work.is_possible, times, math.inf), strict=True))
     wanted = (tiling._replace(**required) for tiling in TILINGS) if required else TILINGS
     return np.array([found.get(tiling, math.inf) for tiling in wanted], np.float32)
+
+
+def unaligned_case(rng, step):
+    sizes = (step * round(2 ** rng.uniform(5, 14) / step) for _ in "mnk")
+    return Case("random", *sizes, layout=rng.choice(("rc", "rr", "cr")))
+
+
+def times_by_threads(case, card, load):
+    """As `times_of`, but never more than the time with TMA, which would then be chosen."""
+    spec = Entrant(Sm90(), card).spec(case)
+    by_tma, _ = next(ranked(spec, card, catalogue_for(sides_of(spec, Feed())[0]), {}))
+    times = np.full(len(TILINGS), by_tma)
+    if Feed(load=load) in feeds_for(spec):
+        legal, work, found = estimates(spec, card, FOR_THREADS, {"load": load})
+        places = [PLACES[tiling] for tiling in legal]
+        times[places] = np.minimum(times[places], np.where(work.is_possible, found, math.inf))
+    return times.astype(np.float32)
 
 
 def chosen(losses, count):
@@ -138,13 +171,23 @@ def print_table(name, tilings):
     print(")")
 
 
-def main() -> None:
-    rng = random.Random(SEED)
-    cards = itertools.cycle((SHEETS["h100"], SHEETS["h200"]))
-    for name, (length, *kinds) in TABLES.items():
+def table_times(name):
+    """The table's length, and each tiling's time on each of its random products."""
+    rng, cards = random.Random(SEED), itertools.cycle((SHEETS["h100"], SHEETS["h200"]))
+    if name in THREAD_TABLES:
+        (load, step), length = THREAD_TABLES[name], THREAD_LENGTH
+        cases = [unaligned_case(rng, step) for _ in range(THREAD_CASES)]
+        timer = functools.partial(times_by_threads, load=load)
+    else:
+        (length, *kinds), timer = TABLES[name], times_of
         cases = [random_case(rng, kind) for kind, count in kinds for _ in range(count)]
-        with multiprocessing.Pool() as pool:
-            times = np.array(pool.starmap(times_of, zip(cases, cards, strict=False), chunksize=150))
+    with multiprocessing.Pool() as pool:
+        return length, np.array(pool.starmap(timer, zip(cases, cards, strict=False), chunksize=150))
+
+
+def main() -> None:
+    for name in sys.argv[1:] or [*TABLES, *THREAD_TABLES]:
+        length, times = table_times(name)
         best = times.min(1, keepdims=True)
         gaps = np.minimum(times / best - 1, 2)
         # A large gap counts for more than several small ones, and so does a gap in a long product.

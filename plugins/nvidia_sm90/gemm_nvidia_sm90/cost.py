@@ -23,78 +23,78 @@ class Rates:
 
     #: The launch, with the small kernel after it. More is added for each block that starts at once, for a
     #: block of several consumers, for a cluster, and for the loop over tiles or else each further wave.
-    launch: float = 2.68
-    block: float = 0.00439
-    consumers: float = 0.547
-    cluster: float = 0.285
-    persistence: float = 0.286
-    wave: float = 1.85
+    launch: float = 2.77
+    block: float = 0.00421
+    consumers: float = 0.542
+    cluster: float = 0.277
+    persistence: float = 0.288
+    wave: float = 1.82
 
     #: Tensor-core cycles in a µs, under the power cap. It rises by `spare_power` of the share of idle SMs.
-    clock: float = 1530.0
-    spare_power: float = 0.171
+    clock: float = 1540.0
+    spare_power: float = 0.216
     #: The cycles between one slab's wgmmas and the next's. Promoted ones also wait for their additions.
-    gap: float = 7.54
-    promotion: float = 82.9
+    gap: float = 7.08
+    promotion: float = 83.6
     #: The share that a slab takes longer if each column has a scale of its own.
-    column_scales: float = 0.548
+    column_scales: float = 0.556
     #: Bytes in a µs through an SM's shared memory.
-    shared: float = 299e3
+    shared: float = 300e3
     #: TMA's time for one row of a box, with more if that crosses a cache line, and more if it splits sectors.
-    row: float = 0.000723
-    crossing: float = 0.00169
-    splitting: float = 0.00116
+    row: float = 0.000686
+    crossing: float = 0.00174
+    splitting: float = 0.00114
     #: The same for threads that load pairs, and for those that load elements.
     pair_row: float = 0.0025
-    element_row: float = 0.003
+    element_row: float = 0.00407
     #: One warpgroup's step of elements, however few, and what such warpgroups add to the launch.
-    element_step: float = 1.0
-    loaders: float = 0.2
+    element_step: float = 2.29
+    loaders: float = 0.247
     #: From a stage's release until it is full again.
-    latency: float = 1.2
+    latency: float = 1.14
     #: Bytes in a µs out of L2, and the share more that a row costs if it crosses a cache line, or splits sectors.
-    l2: float = 8.62e6
-    l2_crossing: float = 0.482
-    l2_splitting: float = 0.3
+    l2: float = 9.38e6
+    l2_crossing: float = 0.561
+    l2_splitting: float = 0.211
     #: The share of a GPC's repeated loads that it merges, with no cluster and with one.
-    merged: float = 0.782
-    merged_in_clusters: float = 0.239
+    merged: float = 0.764
+    merged_in_clusters: float = 0.177
     #: The share of DRAM's peak that is reached. Its time grows by `idle` of the share of idle SMs, and by
     #: `contention` of L2's time.
     dram: float = 1.07
-    idle: float = 0.159
-    contention: float = 0.441
+    idle: float = 0.158
+    contention: float = 0.467
     #: What writing a byte costs beside reading one. L2 keeps many until the kernel has ended.
-    written: float = 0.549
+    written: float = 0.559
     #: How sharply the slowest resource takes over from the others.
-    sharpness: float = 10.7
+    sharpness: float = 9.33
 
     #: The end of a tile, and bytes in a µs out of one SM: staged, and straight from registers.
-    tile: float = 0.919
-    staged_store: float = 132e3
-    direct_store: float = 21e3
+    tile: float = 0.786
+    staged_store: float = 116e3
+    direct_store: float = 18.7e3
     #: A consumer's time to round one column of a strip.
-    rounding: float = 0.00286
+    rounding: float = 0.00294
     #: The share that storing takes longer if it transposes, and if a tile's rows are not whole cache lines.
-    transposing: float = 0.529
-    ragged: float = 1.27
+    transposing: float = 0.383
+    ragged: float = 1.05
 
     #: The share that it takes longer if threads copy the staged rows out.
-    vector_store: float = 1.0
+    vector_store: float = 0.744
 
     #: Repacking: the time to start, its bytes in a µs, and how many of them L2 keeps for the product.
-    repack: float = 2.0
-    repacked: float = 1.3e6
-    kept: float = 20e6
+    repack: float = 5.51
+    repacked: float = 2.14e6
+    kept: float = 21e6
 
     #: A sum within a cluster: its bytes in a µs.
-    exchange: float = 26.2e3
+    exchange: float = 27e3
     #: A sum in a second launch: the time to start it, and its bytes in a µs.
-    finish: float = 1.2
-    partials: float = 2.26e6
+    finish: float = 1.23
+    partials: float = 2.27e6
     #: Adding up a tile's pieces: the time to start, and bytes in a µs through one SM.
-    pieces: float = 2.89
-    piece_bytes: float = 56.1e3
+    pieces: float = 2.87
+    piece_bytes: float = 55.4e3
 
 
 RATES = Rates()
