@@ -16,7 +16,7 @@ import sys
 
 import torch
 from arena import Arena
-from choose_sm90 import TILINGS
+from choose_sm90 import FOR_THREADS, TILINGS
 
 import gemm
 from gemm_nvidia_common import compile_cubin
@@ -62,7 +62,9 @@ def cases(count):
     # Half are tokens against a layer, and half have any sizes and layout.
     layers = [Case("random", size(0, 1), size(9, 64), size(9, 64)) for _ in range(count // 2)]
     others = [
-        Case("random", *(size(6, (8, 1)[index % 2]) for _ in "mnk"), layout=("rc", "rr", "cr")[index % 3])
+        Case(
+            "random", *(size(6, (8, 8, 2, 1)[index % 4]) for _ in "mnk"), layout=("rc", "rr", "cr")[index % 3]
+        )
         for index in range(count // 2)
     ]
     drawn = [*deep, *scaled, *layers, *others]
@@ -89,7 +91,7 @@ def candidates(case):
         if len(chosen) == CANDIDATES:
             break
     for feed in feeds_for(spec)[1:]:
-        for _, tiling in itertools.islice(ranked(spec, H100, TILINGS, feed._asdict()), FED_OTHERWISE):
+        for _, tiling in itertools.islice(ranked(spec, H100, FOR_THREADS, feed._asdict()), FED_OTHERWISE):
             with contextlib.suppress(gemm.Unsupported):
                 config = config_for(spec, H100.card, tiling._asdict() | feed._asdict())
                 chosen += [config] * (config not in chosen)

@@ -14,7 +14,7 @@ import numpy as np
 from gemm import Spec, Unsupported
 from gemm_kit import LISTED, LazyList, by_family
 from gemm_nvidia_common import NvidiaDevice, likely_depth, likely_loads
-from gemm_nvidia_sm90.catalogue import BY_THREADS, TO_FILL, Tiling, catalogue_for, neighbours
+from gemm_nvidia_sm90.catalogue import TO_FILL, Tiling, catalogue_for, neighbours
 from gemm_nvidia_sm90.config import Config
 from gemm_nvidia_sm90.cost import estimate
 from gemm_nvidia_sm90.defaults import Fields, config_for, kernel_for, with_required
@@ -39,8 +39,10 @@ def configs(spec: Spec, device: NvidiaDevice, fixed: Fields) -> Sequence[Config]
 
 def choices(spec: Spec, device: NvidiaDevice) -> Iterator[Fields]:
     """Fields that lead to each kernel that `configs` can put first."""
-    sides = sides_of(spec, Feed())
-    return map(_filled, legal_kernels(sides, device, _catalogue(sides[0], Feed()), with_required(spec, {})))
+    for feed in feeds_for(spec):
+        sides, fixed = sides_of(spec, feed), with_required(spec, feed._asdict())
+        for tiling in legal_kernels(sides, device, _catalogue(sides[0], feed), fixed):
+            yield {**_filled(tiling), **feed._asdict()}
 
 
 def cost(spec: Spec, device: NvidiaDevice, config: Config) -> float:
@@ -94,6 +96,7 @@ def feeds_for(spec: Spec) -> list[Feed]:
 
 
 def _with_best_feed(spec: Spec, device: NvidiaDevice, fixed: Fields) -> Fields:
+    """Unless it is given. Any feed adds the same terms in the same order, so `batch_invariant` allows each."""
     if fixed.keys() & Feed._fields or len(feeds := feeds_for(spec)) == 1:
         return fixed
 
@@ -105,13 +108,11 @@ def _with_best_feed(spec: Spec, device: NvidiaDevice, fixed: Fields) -> Fields:
 
 
 def _catalogue(traits: Traits, feed: Feed) -> tuple[Tiling, ...]:
-    if feed.load != "tma":
-        return BY_THREADS[feed.load]
     if traits.limbs > 1:
         return IN_LIMBS
     if traits.halves == 2:
         return GATE
-    return GRADIENT if traits.reads_saved else catalogue_for(traits)
+    return GRADIENT if traits.reads_saved else catalogue_for(traits, feed.load)
 
 
 def _legal(spec: Spec, device: NvidiaDevice, fixed: Fields) -> Iterator[Config]:

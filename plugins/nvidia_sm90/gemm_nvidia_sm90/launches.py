@@ -39,10 +39,10 @@ from gemm_nvidia_common import (
     saved_maps,
     wait_parameters,
 )
+from gemm_nvidia_sm90.feeds import rows_argument
 from gemm_nvidia_sm90.gather import gather_argument
 from gemm_nvidia_sm90.geometry import Geometry
 from gemm_nvidia_sm90.jobs import Jobs
-from gemm_nvidia_sm90.feeds import rows_argument
 from gemm_nvidia_sm90.wgmma import wgmma_parameters
 
 KERNELS = Path(__file__).parent / "kernels"
