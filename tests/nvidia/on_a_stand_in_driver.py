@@ -78,7 +78,7 @@ def card():
 @pytest.fixture(scope="module")
 def repacking(card):
     """A launcher on the H100 that has several launches."""
-    gemm.plan(np.ones((64, 63), "f2"), np.ones((63, 64), "f2"), backend="sm90")
+    gemm.plan(np.ones((64, 63), "f2"), np.ones((63, 64), "f2"), backend="sm90", config="load=tma")
     launcher, launches = card.launchers[-1]
     assert len(launches) > 1
     return launcher

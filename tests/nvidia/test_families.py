@@ -9,6 +9,7 @@ from gemm import DType, Layout, Operand, Spec
 from gemm.runtime import families
 from gemm.runtime.call import Options
 from gemm.runtime.problem import folded_problem
+from gemm_nvidia_common import lower
 from gemm_nvidia_common.data_sheets import SHEETS
 from gemm_nvidia_sm90 import Sm90, candidates
 from gemm_nvidia_sm90.winners import Winners
@@ -60,7 +61,7 @@ def test_a_later_size_is_planned_as_a_first_call_would_be(monkeypatch, kind, lay
     monkeypatch.setattr(Spec, "family", property(lambda spec: spec))
     monkeypatch.setattr(candidates, "_winners", lambda *_: Winners())
     for call, plan in zip(calls, later, strict=True):
-        candidates.lower.cache_clear()
+        lower.cache_clear()
         assert plan == planned(folded_problem(call, options))
 
 

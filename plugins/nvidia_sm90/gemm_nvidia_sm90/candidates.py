@@ -96,7 +96,7 @@ def feeds_for(spec: Spec) -> list[Feed]:
 
 
 def _with_best_feed(spec: Spec, device: NvidiaDevice, fixed: Fields) -> Fields:
-    """Unless it is given. Any feed adds the same terms in the same order, so `batch_invariant` allows each."""
+    """Unless it is given. All feeds give the same bits, so `batch_invariant` allows each."""
     if fixed.keys() & Feed._fields or len(feeds := feeds_for(spec)) == 1:
         return fixed
 

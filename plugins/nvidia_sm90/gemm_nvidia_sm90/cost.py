@@ -52,7 +52,7 @@ class Rates:
     loaders: float = 0.247
     #: From a stage's release until it is full again.
     latency: float = 1.14
-    #: Bytes in a µs out of L2, and the share more that a row costs if it crosses a cache line, or splits sectors.
+    #: Bytes in a µs out of L2, and the share more for a row that crosses a cache line, or splits sectors.
     l2: float = 9.38e6
     l2_crossing: float = 0.561
     l2_splitting: float = 0.211
