@@ -9,16 +9,15 @@ and a third each have the layouts rc, rr and cr.
 """
 
 import itertools
+import multiprocessing
 import random
 import statistics
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from arena import Arena
 
 from gemm_nvidia_common import compile_cubin
-from gemm_nvidia_common.data_sheets import SHEETS
 from gemm_nvidia_sm90 import Sm90
 from gemm_tools.bench.case import Case
 from gemm_tools.bench.suite import DEFAULT_SUITE, read_suite
@@ -44,9 +43,10 @@ def drawn(seed):
 
 
 def compile_ahead(case):
-    backend, spec, card = Sm90(), case.problem().spec, SHEETS["h100"]
-    for launch in backend.design(spec, backend.configs(spec, card, {})[0], card).launches:
-        compile_cubin(launch.program)
+    backend, spec = Sm90(), case.problem().spec
+    for card in backend.cards().values():
+        for launch in backend.design(spec, backend.configs(spec, card, {})[0], card).launches:
+            compile_cubin(launch.program)
 
 
 def main() -> None:
@@ -57,8 +57,8 @@ def main() -> None:
             cases = list(drawn(int(seed)))
         case _:
             raise SystemExit(__doc__)
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(compile_ahead, cases))
+    with multiprocessing.get_context("fork").Pool() as pool:  # before CUDA starts
+        pool.map(compile_ahead, cases, 1)
     print(torch.cuda.get_device_name())
     ratios = {}
     for case in cases:
