@@ -24,6 +24,7 @@ ACTIVATIONS = {
     "silu": jax.nn.silu,
     "swiglu": lambda z: jax.nn.silu(z[..., : z.shape[-1] // 2]) * z[..., z.shape[-1] // 2 :],
     "geglu": lambda z: ACTIVATIONS["gelu"](z[..., : z.shape[-1] // 2]) * z[..., z.shape[-1] // 2 :],
+    "geglu_tanh": lambda z: jax.nn.gelu(z[..., : z.shape[-1] // 2]) * z[..., z.shape[-1] // 2 :],
 }
 
 
@@ -199,7 +200,7 @@ def test_a_kernel_with_scratch_memory_runs_in_a_loop(platform):
         (lambda x: gemm.matmul(x, np.ones((4, 4), "f4")), gemm.InvalidInput, "b is a NumPy one"),
         (lambda x: gemm.matmul(x, x, alpha=x[0, 0]), gemm.InvalidInput, "alpha must be a real number"),
         (lambda x: gemm.matmul(x > 0, x), gemm.InvalidInput, "a: "),
-        (lambda x: gemm.matmul(x, x, config="tile=3"), gemm.GemmError, "tile"),
+        (lambda x: gemm.matmul(x, x, config="tiling=3"), gemm.GemmError, "tiling"),
         (lambda x: gemm.matmul(*[x.astype("int8")] * 2, out_dtype="int64"), gemm.Unsupported, "x64"),
         (lambda x: gemm.matmul(x, gemm.pack(np.ones((4, 4)), "int4").T), gemm.Unsupported, "no packed"),
         (lambda x: gemm.plan(x, x), gemm.Unsupported, "has no memory yet"),

@@ -23,78 +23,78 @@ class Rates:
 
     #: The launch, with the small kernel after it. More is added for each block that starts at once, for a
     #: block of several consumers, for a cluster, and for the loop over tiles or else each further wave.
-    launch: float = 2.77
-    block: float = 0.00421
-    consumers: float = 0.542
-    cluster: float = 0.277
-    persistence: float = 0.288
-    wave: float = 1.82
+    launch: float = 2.67
+    block: float = 0.00388
+    consumers: float = 0.52
+    cluster: float = 0.257
+    persistence: float = 0.294
+    wave: float = 1.55
 
     #: Tensor-core cycles in a µs, under the power cap. It rises by `spare_power` of the share of idle SMs.
-    clock: float = 1540.0
-    spare_power: float = 0.216
+    clock: float = 1560.0
+    spare_power: float = 0.242
     #: The cycles between one slab's wgmmas and the next's. Promoted ones also wait for their additions.
-    gap: float = 7.08
-    promotion: float = 83.6
-    #: The share that a slab takes longer if each column has a scale of its own.
-    column_scales: float = 0.556
+    gap: float = 6.25
+    promotion: float = 235.0
+    #: The further cycles for each column of a strip, if each has a scale of its own.
+    column_scales: float = 1.14
     #: Bytes in a µs through an SM's shared memory.
-    shared: float = 300e3
+    shared: float = 305e3
     #: TMA's time for one row of a box, with more if that crosses a cache line, and more if it splits sectors.
-    row: float = 0.000686
-    crossing: float = 0.00174
-    splitting: float = 0.00114
+    row: float = 0.000709
+    crossing: float = 0.00159
+    splitting: float = 0.00109
     #: The same for threads that load pairs, and for those that load elements.
-    pair_row: float = 0.0025
-    element_row: float = 0.00407
+    pair_row: float = 0.00346
+    element_row: float = 0.00411
     #: One warpgroup's step of elements, however few, and what such warpgroups add to the launch.
-    element_step: float = 2.29
-    loaders: float = 0.247
+    element_step: float = 2.01
+    loaders: float = 0.0916
     #: From a stage's release until it is full again.
-    latency: float = 1.14
+    latency: float = 1.0
     #: Bytes in a µs out of L2, and the share more for a row that crosses a cache line, or splits sectors.
-    l2: float = 9.38e6
-    l2_crossing: float = 0.561
-    l2_splitting: float = 0.211
+    l2: float = 10.4e6
+    l2_crossing: float = 0.674
+    l2_splitting: float = 0.056
     #: The share of a GPC's repeated loads that it merges, with no cluster and with one.
-    merged: float = 0.764
-    merged_in_clusters: float = 0.177
+    merged: float = 0.777
+    merged_in_clusters: float = 0.179
     #: The share of DRAM's peak that is reached. Its time grows by `idle` of the share of idle SMs, and by
     #: `contention` of L2's time.
-    dram: float = 1.07
-    idle: float = 0.158
-    contention: float = 0.467
+    dram: float = 1.08
+    idle: float = 0.156
+    contention: float = 0.517
     #: What writing a byte costs beside reading one. L2 keeps many until the kernel has ended.
-    written: float = 0.559
+    written: float = 0.527
     #: How sharply the slowest resource takes over from the others.
-    sharpness: float = 9.33
+    sharpness: float = 7.77
 
     #: The end of a tile, and bytes in a µs out of one SM: staged, and straight from registers.
-    tile: float = 0.786
-    staged_store: float = 116e3
-    direct_store: float = 18.7e3
+    tile: float = 0.88
+    staged_store: float = 89.2e3
+    direct_store: float = 15.2e3
     #: A consumer's time to round one column of a strip.
-    rounding: float = 0.00294
+    rounding: float = 0.00252
     #: The share that storing takes longer if it transposes, and if a tile's rows are not whole cache lines.
-    transposing: float = 0.383
-    ragged: float = 1.05
+    transposing: float = 0.0926
+    ragged: float = 0.471
 
     #: The share that it takes longer if threads copy the staged rows out.
-    vector_store: float = 0.744
+    vector_store: float = 4.38
 
     #: Repacking: the time to start, its bytes in a µs, and how many of them L2 keeps for the product.
-    repack: float = 5.51
-    repacked: float = 2.14e6
-    kept: float = 21e6
+    repack: float = 3.28
+    repacked: float = 2.22e6
+    kept: float = 23e6
 
     #: A sum within a cluster: its bytes in a µs.
-    exchange: float = 27e3
+    exchange: float = 26.6e3
     #: A sum in a second launch: the time to start it, and its bytes in a µs.
-    finish: float = 1.23
-    partials: float = 2.27e6
+    finish: float = 1.41
+    partials: float = 2.29e6
     #: Adding up a tile's pieces: the time to start, and bytes in a µs through one SM.
-    pieces: float = 2.87
-    piece_bytes: float = 55.4e3
+    pieces: float = 2.97
+    piece_bytes: float = 59.4e3
 
 
 RATES = Rates()
@@ -154,10 +154,10 @@ def _mainloop(t: Kernels, work: Work, sm_count: int, dram_peak: Any, rates: Rate
 def _slab_cycles(t: Kernels, rates: Rates) -> Array:
     """A wgmma takes N / 2 cycles, unless reading its operands from shared memory takes longer."""
     strip = t.passes * np.maximum(2 * t.tile_n, MMA_ROWS + t.tile_n)
+    strip = strip + rates.column_scales * t.has_column_scales * t.tile_n
     unbroken = t.tile_m / MMA_ROWS * (strip + rates.gap)
-    cycles = np.maximum(unbroken, t.promoted * t.strips * (strip + rates.promotion))
-    scaled: Array = cycles * (1 + rates.column_scales * t.has_column_scales)
-    return scaled
+    cycles: Array = np.maximum(unbroken, t.promoted * t.strips * (strip + rates.promotion))
+    return cycles
 
 
 def _row_time(t: Kernels, alignment: Array, rates: Rates) -> Array:
