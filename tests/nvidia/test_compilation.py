@@ -186,6 +186,26 @@ def test_sm80s_block_scaled_catalogue_assembles_cleanly(block_b, activation, car
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("options", [{"dtype": "fp64"}, {"dtype": "e4m3", "precision": "fast"}])
+def test_sm80s_fp64_and_fast_fp8_do_not_spill_in_a_tile_of_four_warps(options):
+    jobs = [(spec_for(*shape, **options), {}) for shape in ((1024, 1024, 1024), (128, 1024, 16384))]
+    jobs.append(
+        (
+            spec_for(
+                2100,
+                4096,
+                4096,
+                out=None if options["dtype"] == "fp64" else "fp32",
+                batch_invariant=True,
+                **options,
+            ),
+            {},
+        )
+    )
+    assert faults(jobs, Sm80, 90) == {}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("card", [80, 90, 120])
 def test_sm80s_thin_and_tiny_kernels_assemble_cleanly(card):
     heavy = {"terms": ("c", "bias", "scale_a", "scale_b"), "activation": "gelu"}

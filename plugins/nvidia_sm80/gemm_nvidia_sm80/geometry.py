@@ -27,6 +27,8 @@ VECTOR_BYTES = 16
 MAX_STAGES = 8
 
 _SIDES = (16, 32, 64, 128, 256)
+#: With so many copies in a step, a thread's addresses crowd out a large warp tile's fragments.
+_MANY_COPIES = 12
 _BANK_ROW_BYTES, _SCALE_BYTES = 128, 4
 
 
@@ -145,8 +147,13 @@ class Geometry:
         words = traits.sum_bytes // 4
         sums = rows * columns // WARP_THREADS * words * (1 + traits.promoted)
         fragments = (rows + columns) // 2 * words if traits.on_tensor_cores else 2 * sum(self.lane_tile)
-        if traits.kind == "fp8" and self.card.capability[0] in (9, 10):
+        converts = traits.kind == "fp8" and self.card.capability[0] in (9, 10)
+        if converts:
             fragments = 2 * fragments + 8  # these cards convert FP8 to fp16 for mma.sync
+        step_vectors = (self.config.tile_m + self.config.tile_n) * self.config.step_bytes // VECTOR_BYTES
+        is_heavy = converts or (words > 1 and self.card.capability[0] == 9)
+        if is_heavy and step_vectors >= _MANY_COPIES * self.warps * WARP_THREADS:
+            fragments += 40 * (rows * columns >= 2048)  # found from ptxas's logs
         if traits.kind == "limbs":  # two slices of twice the depth, B's limbs, a block of A's, and its run
             fragments = 2 * fragments + columns * 3 // 4 + 12
         if weights := traits.weights:
