@@ -142,6 +142,12 @@ def test_fp32_turns_the_factors_that_repay_a_copy_of_bounded_size(shape, layout,
     assert design.scratch_bytes == mebibytes << 20
 
 
+def test_a_config_that_only_small_tiles_can_meet_is_taken_beside_a_turn():
+    config = chosen(Case("", 2048, 2048, 2048, "fp32"), blocks_per_sm=4, stages=4, step_bytes=128)
+    assert (config.blocks_per_sm, config.stages, config.step_bytes) == (4, 4, 128)
+    assert config.turn != "none"
+
+
 @pytest.mark.parametrize("dtype", ["fp32", "fp64"])
 def test_the_largest_tiny_matrices_fit_the_smallest_card(dtype):
     for m, n, k, layout in itertools.product((47, 48), (47, 48), (63, 64), ("rr", "rc", "cr")):

@@ -50,7 +50,7 @@ _TENSOR_STAGES, _FMA_STAGES = 6, 3
 _LEAST_STAGES = 3
 #: A band of tiles is about this many rows of A.
 _BAND_LINES = 1024
-#: A product that is large enough to turn a factor never suits a smaller tile.
+#: A product that is large enough to turn a factor never suits a smaller tile, unless a config asks more.
 _TURNED_AREA = 64 * 128
 
 
@@ -121,7 +121,7 @@ def _nearest_tiles(spec: Spec, fixed: Mapping[str, Any]) -> list[dict[str, int]]
     tiles = [
         dict(zip(_TILE_FIELDS, tile, strict=True)) for tile in (_PACKED_TILES if spec.b.packing else _TILES)
     ]
-    if fixed.get("turn", "none") != "none" and fixed.keys().isdisjoint(_TILE_FIELDS):
+    if fixed.get("turn", "none") != "none" and fixed.keys() <= {"turn", "start_early"}:
         return [tile for tile in tiles if tile["tile_m"] * tile["tile_n"] >= _TURNED_AREA]
     return [
         tile for tile in tiles if all(fixed.get(name, tile[name]) == tile[name] for name in tile)
