@@ -97,7 +97,7 @@ def test_listings_hold_the_tensor_cores_instruction(cli, options, instruction):
 
 
 def test_the_text_lists_every_launch(cli):
-    text = cli("explain --card h100 --shape 64x4096x4095 --config parts=2").out
+    text = cli("explain --card h100 --shape 64x4096x4095 --config parts=2,load=tma").out
     assert text.index("gemm_repack") < text.rindex("sm90_bf16") < text.index("gemm_finish")
 
 

@@ -66,8 +66,8 @@ FAULTS = {
     "never freeing": ("gemm.cu", FREE, "", "tensor memory", "without having freed"),
     "taking the address for 0": (
         "multiplier.cuh",
-        "sums = first_accumulator +",
-        "sums =",
+        "return first_accumulator +",
+        "return",
         "out of bounds",
         "not allocated",
     ),

@@ -92,7 +92,10 @@ def test_the_compiling_processes_end_when_their_worker_is_killed(ladder, monkeyp
     wait_until(lambda: not any(state.exists() and "zombie" not in state.read_text() for state in states))
 
 
-def test_the_next_miss_replaces_a_worker_that_ctrl_c_has_ended(ladder, other_rank):
+def test_the_next_miss_replaces_a_worker_that_ctrl_c_has_ended(ladder, other_rank, request):
+    # A shell starts a background job with the signal ignored, which the worker would inherit.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     ladder.build(5)
     background._worker.process.send_signal(signal.SIGINT)
     finish()
