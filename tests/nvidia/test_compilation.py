@@ -83,7 +83,8 @@ def variant_jobs(backend, device, large):
         recipe = example.recipe
         if not (large or recipe.packed_a or recipe.packed_b in ("", "int4")):
             continue  # the slow run covers the other formats
-        call = replace(example, shape=(1024 + (not recipe.aligned),) * 3) if large else example
+        grows = large and recipe.config.get("kernel") != "tiny"
+        call = replace(example, shape=(1024 + (not recipe.aligned),) * 3) if grows else example
         spec = Plan(**call.arrays, precision=recipe.precision, backend="reference").spec
         spec = Problem(spec, spec.d.layout.shape).in_order_of(backend, device).spec
         config = backend.configs(spec, device, recipe.config)[0]
@@ -139,6 +140,16 @@ def test_the_choices_for_the_default_suite_assemble_cleanly():
 def test_sm90s_whole_catalogue_assembles_cleanly(dtype, layout):
     spec = spec_for(256, 256, 1 << 15, dtype, layout)
     assert faults([(spec, fields) for fields in Sm90().choices(spec, Other(90))]) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["rc", "rr", "cr"])
+@pytest.mark.parametrize("side", [258, 257], ids=["pair", "element"])
+def test_sm90s_loads_by_threads_assemble_cleanly(side, layout):
+    spec = spec_for(side, side, (1 << 15) + side, layout=layout, terms=("bias",))
+    jobs = [(spec, fields) for fields in Sm90().choices(spec, Other(90)) if fields["load"] != "tma"]
+    assert jobs
+    assert faults(jobs) == {}
 
 
 @pytest.mark.slow

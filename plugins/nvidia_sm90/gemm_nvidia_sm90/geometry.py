@@ -302,6 +302,8 @@ class Geometry:
         is_gate = (self.traits.halves == 2 or self.traits.reads_saved) and not self.traits.weights
         if is_gate and self.config.store == "vector" and self.config.tile_n > 32:
             addressing += 24 * (self.traits.working_registers > _CROWDED_REGISTERS)  # likewise
+        if self.loader_groups and self.config.persistent:
+            addressing += 8  # likewise
         if any(self.traits.blocks):
             by_column = self.scale_runs[1] == 1
             addressing += self.config.tile_n // 4 if by_column else 2 * self._scales_per_slab[1]
