@@ -75,7 +75,7 @@ class Traits:
     blocks: tuple[tuple[int, int] | None, ...] = (None, None)
     #: The room in the table of a grouped product's experts.
     most_experts: int = 0
-    #: What the epilogue needs beyond `working_registers` in a consumer of two strips.
+    #: What the epilogue needs beyond `working_registers` in a consumer of two strips, or in one of three.
     second_strip_registers: int = 0
     #: The sums behind each element, which are 2 for a gate, and the matrices that the epilogue writes.
     halves: int = 1
@@ -290,7 +290,7 @@ class Geometry:
         is_vector = self.config.store == "vector" or self.traits.has_row_groups
         for_store = max(_STORE_REGISTERS[self.traits.stores[0]], _STORE_REGISTERS["vector"] * is_vector)
         addressing = 8 * (bool(held) + self.strips - 1) + self.strips * for_store
-        addressing += (self.strips - 1) * self.traits.second_strip_registers
+        addressing += (self.strips == 2 or self.consumers == 3) * self.traits.second_strip_registers
         if self.traits.reads_saved and not (self.traits.can_load_saved and self.config.store == "tma"):
             # For two saved slices, a second output, and their addresses.
             addressing += (4 + is_vector) * SLICE_REGISTERS
