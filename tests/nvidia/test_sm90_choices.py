@@ -11,8 +11,9 @@ from gemm_nvidia_sm90 import Sm90
 from gemm_nvidia_sm90.candidates import estimates
 from gemm_nvidia_sm90.catalogue import TO_FILL, Tiling
 from gemm_nvidia_sm90.defaults import config_for
-from gemm_nvidia_sm90.geometry import Geometry, traits_of
+from gemm_nvidia_sm90.geometry import Geometry
 from gemm_nvidia_sm90.jobs import Jobs
+from gemm_nvidia_sm90.traits import traits_of
 from gemm_tools.bench.case import Case
 
 H100 = SHEETS["h100"]

@@ -26,10 +26,11 @@ from gemm_nvidia_sm90.candidates import choices, configs, cost
 from gemm_nvidia_sm90.config import Config
 from gemm_nvidia_sm90.feeds import Feed
 from gemm_nvidia_sm90.gather import check_gathering
-from gemm_nvidia_sm90.geometry import SWIZZLE_BYTES, traits_of
+from gemm_nvidia_sm90.geometry import SWIZZLE_BYTES
 from gemm_nvidia_sm90.jobs import Jobs
 from gemm_nvidia_sm90.launches import launches, name_of
 from gemm_nvidia_sm90.packed_geometry import geometry_of
+from gemm_nvidia_sm90.traits import traits_of
 from gemm_nvidia_sm90.variants import VARIANTS, variants_of
 
 

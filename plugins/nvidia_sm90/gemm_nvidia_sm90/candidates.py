@@ -20,8 +20,9 @@ from gemm_nvidia_sm90.cost import estimate
 from gemm_nvidia_sm90.defaults import Fields, config_for, kernel_for, with_required
 from gemm_nvidia_sm90.feeds import Feed, loads_in_place
 from gemm_nvidia_sm90.gated_catalogue import GATE, GRADIENT
-from gemm_nvidia_sm90.geometry import Geometry, Traits, traits_of
+from gemm_nvidia_sm90.geometry import Geometry
 from gemm_nvidia_sm90.limb_catalogue import IN_LIMBS
+from gemm_nvidia_sm90.traits import Traits, traits_of
 from gemm_nvidia_sm90.winners import Winners, modelled_rows
 from gemm_nvidia_sm90.work import Array, Kernels, Sizes, Work
 

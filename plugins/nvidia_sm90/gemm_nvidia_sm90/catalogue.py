@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from gemm_nvidia_sm90.config import Load
-from gemm_nvidia_sm90.geometry import Traits
+from gemm_nvidia_sm90.traits import Traits
 
 #: In place of a count of parts, or of a piece's steps: as many as fill the card.
 TO_FILL = -1

@@ -16,16 +16,10 @@ from gemm_kit import ceil_div, with_defaults
 from gemm_nvidia_common import Card, is_true_fp32, likely_depth
 from gemm_nvidia_sm90.config import Config
 from gemm_nvidia_sm90.feeds import Feed
-from gemm_nvidia_sm90.geometry import (
-    SLICE_REGISTERS,
-    SWIZZLE_BYTES,
-    Geometry,
-    Traits,
-    check_shape,
-    traits_of,
-)
+from gemm_nvidia_sm90.geometry import SWIZZLE_BYTES, Geometry, check_shape
 from gemm_nvidia_sm90.order import needs_its_places, order_for
 from gemm_nvidia_sm90.packed_geometry import geometry_of
+from gemm_nvidia_sm90.traits import SLICE_REGISTERS, Traits, traits_of
 
 Fields = Mapping[str, Any]
 

@@ -12,8 +12,9 @@ from gemm_kit import LISTED, LazyList, ceil_div
 from gemm_nvidia_common import SWIZZLE_BYTES, Card, NvidiaDevice, likely_loads, lower
 from gemm_nvidia_sm90.config import Config
 from gemm_nvidia_sm90.defaults import Fields, config_for, kernel_for, with_required
-from gemm_nvidia_sm90.geometry import MMA_ROWS, Traits, traits_of
+from gemm_nvidia_sm90.geometry import MMA_ROWS
 from gemm_nvidia_sm90.packed_geometry import PackedGeometry
+from gemm_nvidia_sm90.traits import Traits, traits_of
 
 #: In a µs: an SM's cycles, and the bytes out of DRAM, out of L2, and into one SM.
 _CYCLES, _DRAM_BYTES, _L2_BYTES, _SM_BYTES = 1700, 2.9e6, 11e6, 85e3

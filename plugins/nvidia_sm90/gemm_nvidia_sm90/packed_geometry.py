@@ -8,7 +8,8 @@ from functools import cached_property
 from gemm_kit import round_up
 from gemm_nvidia_common import SLICE_BYTES, SWIZZLE_BYTES, Card, Panel, Weights
 from gemm_nvidia_sm90.config import Config
-from gemm_nvidia_sm90.geometry import CONSUMERS, MMA_ROWS, Geometry, Traits
+from gemm_nvidia_sm90.geometry import CONSUMERS, MMA_ROWS, Geometry
+from gemm_nvidia_sm90.traits import Traits
 
 _SWIZZLE_PERIOD = 8 * SWIZZLE_BYTES
 #: A round's fragments for a whole slab, and what converting them takes beside.

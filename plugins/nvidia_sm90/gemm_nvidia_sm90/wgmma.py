@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gemm import DType
 from gemm_nvidia_common import mma_types
-from gemm_nvidia_sm90.geometry import Traits
+from gemm_nvidia_sm90.traits import Traits
 
 _K_BYTES = 32
 
