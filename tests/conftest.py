@@ -7,7 +7,7 @@ import weakref
 import pytest
 
 import gemm
-from gemm.parallel import core_count
+from gemm.plumbing.parallel import core_count
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -15,7 +15,7 @@ import gemm
 from gemm import DeviceError, GemmError, InvalidInput, Unsupported
 from gemm.cli.kit import place
 from gemm.contract import progress
-from gemm.parallel import core_count
+from gemm.plumbing.parallel import core_count
 from gemm_conformance import tasks
 from gemm_conformance.case import Case
 from gemm_conformance.catalogue.scope import ALIGNED

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gemm import supervisor, worker
+from gemm.plumbing import worker
+from gemm.runtime import supervisor
 from gemm_conformance.certificate import Failure
 
 

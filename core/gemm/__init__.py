@@ -10,16 +10,15 @@ if TYPE_CHECKING:
     from gemm import torch as torch
     from gemm.api import grouped_matmul, matmul, plan, warm
     from gemm.arrays.device_array import DeviceArray
-    from gemm.built_plan import Plan
     from gemm.checkpoints import load_weight, save_weights
     from gemm.dtypes import DType
     from gemm.errors import DeviceError, GemmError, InvalidInput, OutOfMemory, Unsupported
     from gemm.formats import Scale
-    from gemm.inventory import backends
     from gemm.layout import Layout
     from gemm.packed import Packed, pack
     from gemm.quantization import quantize
-    from gemm.runtime.registry import BackendInfo
+    from gemm.runtime.built_plan import Plan
+    from gemm.runtime.registry import BackendInfo, backends
     from gemm.spec import Operand, Spec
     from gemm.verification import Verdict, verify
 
@@ -55,16 +54,15 @@ __all__ = [
 _NAMES = {
     "api": ("grouped_matmul", "matmul", "plan", "warm"),
     "arrays.device_array": ("DeviceArray",),
-    "built_plan": ("Plan",),
     "checkpoints": ("load_weight", "save_weights"),
     "dtypes": ("DType",),
     "errors": ("DeviceError", "GemmError", "InvalidInput", "OutOfMemory", "Unsupported"),
-    "layout": ("Layout",),
     "formats": ("Scale",),
-    "inventory": ("backends",),
+    "layout": ("Layout",),
     "packed": ("Packed", "pack"),
     "quantization": ("quantize",),
-    "runtime.registry": ("BackendInfo",),
+    "runtime.built_plan": ("Plan",),
+    "runtime.registry": ("BackendInfo", "backends"),
     "spec": ("Operand", "Spec"),
     "verification": ("Verdict", "verify"),
 }

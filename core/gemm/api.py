@@ -6,14 +6,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from gemm import warming
-from gemm.built_plan import Plan
 from gemm.contract import Backend
 from gemm.epilogue import Activation
 from gemm.errors import InvalidInput
 from gemm.formats import Scale
 from gemm.operands import POSITIONS
 from gemm.packed import Packed
+from gemm.runtime import warming
+from gemm.runtime.built_plan import Plan
 from gemm.runtime.call import Call
 from gemm.runtime.plans import multiply, refuse_obstacles
 from gemm.spec import Precision

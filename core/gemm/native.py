@@ -18,9 +18,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from gemm.atomic import atomic_write, locked
 from gemm.contract import Operands, cache_folder
 from gemm.errors import InvalidInput, UnfitCompiler
+from gemm.plumbing.atomic import atomic_write, locked
 
 __all__ = ["NativeEntry", "NativeRun", "load_library"]
 

@@ -13,7 +13,7 @@ import pytest
 import safetensors.numpy
 
 from gemm import InvalidInput
-from gemm.array_files import find_array
+from gemm.plumbing.array_files import find_array
 
 # Whole numbers that every input type holds, with products that every output type holds.
 A = np.random.default_rng(0).integers(-3, 4, (5, 7)).astype(np.float32)

@@ -15,8 +15,8 @@ from ml_dtypes import float8_e4m3fn
 
 import gemm
 from gemm.runtime import self_check
+from gemm.runtime.supervisor import Finding
 from gemm.runtime.tuning import read_tuning, spec_key
-from gemm.supervisor import Finding
 from gemm_tools.bench.results import read_results
 from gemm_tools.bench.suite import read_suite
 from gemm_tools.bench.winners import store_winner

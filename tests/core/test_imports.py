@@ -73,12 +73,12 @@ def test_the_conformance_suite_imports_no_backend():
 LAYERS = [
     "errors dtypes layout formats packing operands epilogue spec routing device array_library contract host"
     " fingerprint diagnostics",
-    "atomic array_files codec parallel worker supervisor native",
+    "plumbing codec native",
     "runtime",
-    "arrays warming built_plan",
+    "arrays",
     "verification",
     "torch torch_plugin packed checkpoints",
-    "api inventory quantization",
+    "api quantization",
     "__init__",
     "cli __main__",
 ]

@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 import gemm
-from gemm import supervisor
 from gemm.cli import main
-from gemm.runtime import plans, self_check
+from gemm.runtime import plans, self_check, supervisor
 from gemm.runtime.registry import find_backend, registry
 
 A = np.ones((4, 4), np.float32)

@@ -162,7 +162,7 @@ def test_an_error_on_a_helper_thread_reaches_the_caller(output_of):
     script = """
         import os, threading
         os.sched_getaffinity = lambda _: range(2)
-        from gemm.parallel import parallel_map
+        from gemm.plumbing.parallel import parallel_map
 
         both = threading.Barrier(2)
 
@@ -205,7 +205,7 @@ def test_calls_work_after_the_main_thread_has_ended(output_of, late, first_call)
 
 def test_a_first_parallel_call_works_from_a_destructor_at_exit(start):
     script = """
-        from gemm.parallel import parallel_map
+        from gemm.plumbing.parallel import parallel_map
 
         class Last:
             def __del__(self, parallel_map=parallel_map):

@@ -15,7 +15,7 @@ from gemm.contract import progress
 from gemm.diagnostics import DataSheet, Explains
 from gemm.epilogue import GATES
 from gemm.operands import UPS
-from gemm.parallel import parallel_map
+from gemm.plumbing.parallel import parallel_map
 from gemm.runtime.call import Options
 from gemm.runtime.dispatch import Refusal, automatic_backends, survey
 from gemm.runtime.problem import Problem, folded_problem

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gemm.array_files import Safetensors, Stored
 from gemm.checkpoints.settings import Settings, read_json, read_settings
 from gemm.errors import InvalidInput, Unsupported
+from gemm.plumbing.array_files import Safetensors, Stored
 
 INDEX = "model.safetensors.index.json"
 

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemm.array_files import write_safetensors
-from gemm.atomic import atomic_write
 from gemm.checkpoints.compressed_tensors import STORAGE
 from gemm.checkpoints.files import INDEX
 from gemm.checkpoints.loading import as_path
@@ -24,6 +22,8 @@ from gemm.dtypes import DType
 from gemm.errors import InvalidInput, Unsupported
 from gemm.formats import Format
 from gemm.packed import Packed
+from gemm.plumbing.array_files import write_safetensors
+from gemm.plumbing.atomic import atomic_write
 from gemm.runtime.libraries import to_numpy
 
 #: By the layers' names.

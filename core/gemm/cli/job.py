@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gemm.array_files import Stored, find_array
 from gemm.checkpoints import load_weight
 from gemm.cli.conversion import Conversion, convert, type_name
 from gemm.codec.encoding import quantize
@@ -23,6 +22,7 @@ from gemm.layout import Layout, Order
 from gemm.operands import SCALES, Role
 from gemm.packed import Packed
 from gemm.packing import PackedBytes
+from gemm.plumbing.array_files import Stored, find_array
 from gemm.runtime.binding import check_factors
 from gemm.runtime.call import Options
 from gemm.runtime.problem import Problem, literal_problem

@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from gemm.atomic import atomic_write, check_writable
 from gemm.cli.output import duration, json_text, note, progress_bar, say, table
 from gemm.cli.parsing import parse_dtype, parse_layout, parse_name, parse_output_dtype, parse_shape
 from gemm.cli.placement import Placement, place, placements
+from gemm.plumbing.atomic import atomic_write, check_writable
 
 #: The type of a command's `--json` parameter.
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]

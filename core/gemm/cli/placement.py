@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 from gemm.contract import Backend, Device
 from gemm.errors import Unsupported
-from gemm.inventory import backends
 from gemm.runtime.config import fixed_fields
 from gemm.runtime.dispatch import automatic_backends, where_backends_run
-from gemm.runtime.registry import device_name, find_backend, open_device, registry
+from gemm.runtime.registry import backends, device_name, find_backend, open_device, registry
 from gemm.spec import Spec
 
 

@@ -11,7 +11,6 @@ from typing import Annotated, Any
 import typer
 
 import gemm
-from gemm.array_files import check_output, write_array
 from gemm.cli import kit
 from gemm.cli.execution import execute, plan_job
 from gemm.cli.factors import dtype_for, parse_factors
@@ -22,6 +21,7 @@ from gemm.cli.placement import in_turn
 from gemm.cli.run_report import make_report, report_text
 from gemm.contract import Device
 from gemm.epilogue import FORMULAS
+from gemm.plumbing.array_files import check_output, write_array
 from gemm.runtime.call import Options
 
 _GPU_SHAPE = (4096, 4096, 4096)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pluggy
 
 from gemm.contract import CONTRACT_VERSION, FEATURES, Backend, Capabilities, Device, Evidence, Hooks
-from gemm.errors import InvalidInput, Unsupported
+from gemm.errors import GemmError, InvalidInput, Unsupported
 
 _DEVICE = re.compile(r"([a-z][a-z0-9_]*)(?::([0-9]{1,4}))?")
 _fingerprints: dict[Backend, str] = {}
@@ -134,6 +134,23 @@ def registry() -> Registry:
     for point in sorted(points, key=lambda point: (not point.dist or point.dist.name != "gemm", point.name)):
         found.add(point.name, f"{point.dist.name} {point.dist.version}" if point.dist else "", point.load)
     return found
+
+
+def backends() -> list[BackendInfo]:
+    """Every backend: whether it runs here, on what, and why not. A broken plugin is listed with its error."""
+    return [_probed(entry) for entry in registry().entries]
+
+
+def _probed(entry: BackendInfo) -> BackendInfo:
+    if entry.backend is None:
+        return entry
+    try:
+        device = open_device(entry.backend)
+    except GemmError as error:
+        return replace(entry, reason=str(error))
+    except Exception as error:
+        return replace(entry, reason=f"the plugin failed: {type(error).__name__}: {error}")
+    return replace(entry, device=device.name, device_description=device.description)
 
 
 def find_backend(backend: str | Backend) -> Backend:

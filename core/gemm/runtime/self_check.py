@@ -15,12 +15,12 @@ import threading
 import warnings
 from pathlib import Path
 
-from gemm.atomic import atomic_write, locked
 from gemm.contract import Backend, Device, cache_folder
 from gemm.errors import GemmError, Unsupported
+from gemm.plumbing.atomic import atomic_write, locked
 from gemm.runtime.config import OFF
 from gemm.runtime.registry import fingerprint_of, registry
-from gemm.supervisor import VARIABLE, Finding, supervise
+from gemm.runtime.supervisor import VARIABLE, Finding, supervise
 
 VERSION = 1
 #: That of the check itself. A stored verdict without one is from the first.

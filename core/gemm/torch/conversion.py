@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import ParametrizationList, type_before_parametrizations
 
-from gemm import warming
 from gemm.errors import InvalidInput
 from gemm.formats import listed
 from gemm.operands import UPS
+from gemm.runtime import warming
 from gemm.runtime.registry import find_backend
 from gemm.spec import Precision
 from gemm.torch import mlp, native, quantized, switch, transformers_experts

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gemm import warming
 from gemm.epilogue import Activation
 from gemm.errors import Unsupported
 from gemm.packing import PackedBytes
+from gemm.runtime import warming
 from gemm.torch.calls import lowered, lowered_dtype
 from gemm.torch.handover import patch, suits_operator
 from gemm.torch.layers import Linear

@@ -17,7 +17,7 @@ from torch._C._dynamo import eval_frame
 from gemm.contract import Backend
 from gemm.errors import UnfitCompiler
 from gemm.native import load_library
-from gemm.parallel import parallel_map
+from gemm.plumbing.parallel import parallel_map
 from gemm.runtime.dispatch import CACHED_PLANS
 from gemm.runtime.registry import registry
 from gemm.torch import routes

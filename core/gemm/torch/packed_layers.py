@@ -9,8 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gemm import warming
-from gemm.array_files import Stored
 from gemm.checkpoints.files import Tensors
 from gemm.checkpoints.loading import read_layer, stacked
 from gemm.checkpoints.saving import SCHEMES, method_for
@@ -21,6 +19,8 @@ from gemm.errors import GemmError, InvalidInput, Unsupported
 from gemm.formats import PACKED
 from gemm.packed import Packed
 from gemm.packing import PackedBytes, Packing
+from gemm.plumbing.array_files import Stored
+from gemm.runtime import warming
 from gemm.runtime.call import Call
 from gemm.runtime.dispatch import packing_on
 from gemm.runtime.libraries import to_numpy

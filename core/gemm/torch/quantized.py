@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from gemm import warming
 from gemm.dtypes import DType
 from gemm.errors import InvalidInput, Unsupported
 from gemm.formats import Scale
 from gemm.packed import pack
 from gemm.packing import PackedBytes, Packing, parse_packing
+from gemm.runtime import warming
 from gemm.runtime.call import Call
 from gemm.runtime.plans import multiply
 from gemm.torch import calls

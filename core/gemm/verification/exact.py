@@ -14,13 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemm.arrays.device_array import DeviceArray
-from gemm.built_plan import Plan
 from gemm.contract import Device
 from gemm.epilogue import Activation
 from gemm.formats import Scale
 from gemm.host import HostBuffer
 from gemm.layout import Layout
 from gemm.packing import PackedBytes
+from gemm.runtime.built_plan import Plan
 from gemm.spec import Operand, Precision
 from gemm.verification.data import exact_operands
 from gemm.verification.expectation import verify

@@ -11,7 +11,6 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from gemm.built_plan import Plan
 from gemm.contract import PACKED, Backend, Capabilities, Device, Order, Variant
 from gemm.dtypes import DType
 from gemm.epilogue import Activation
@@ -19,6 +18,7 @@ from gemm.errors import Unsupported
 from gemm.formats import Block, Scale, block_counts, parse_format
 from gemm.layout import Layout
 from gemm.operands import SCALES
+from gemm.runtime.built_plan import Plan
 from gemm.runtime.registry import open_device
 from gemm.spec import Operand
 from gemm.verification.exact import ExactCall, exact_arrays

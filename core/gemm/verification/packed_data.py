@@ -8,11 +8,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from gemm.built_plan import Plan
 from gemm.codec.planes import join, reordered
 from gemm.dtypes import DType
 from gemm.operands import Operand
 from gemm.packing import PackedBytes, Packing
+from gemm.runtime.built_plan import Plan
 
 Array = NDArray[Any]
 #: "exact" has small multiples of a power of two, whose sums are never rounded. "nonfinite" adds NaN scales.

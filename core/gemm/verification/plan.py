@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gemm.built_plan import Plan as PublicPlan
+from gemm.runtime.built_plan import Plan as PublicPlan
 from gemm.runtime.call import Call, Options
 from gemm.runtime.plans import multiply
 

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
-from gemm.built_plan import Plan
 from gemm.contract import Backend, Device, Variant
 from gemm.dtypes import DType
 from gemm.epilogue import GATES
 from gemm.errors import Unsupported
-from gemm.parallel import core_count
+from gemm.plumbing.parallel import core_count
+from gemm.runtime.built_plan import Plan
 from gemm.runtime.quantizers import built
 from gemm.runtime.registry import find_backend, fingerprint_of, open_device
-from gemm.supervisor import Finding, Step
+from gemm.runtime.supervisor import Finding, Step
 from gemm.verification.example import Example, example_of, examples, packed_recipes, shapes_near
 from gemm.verification.quantizers import difference, hard_values, jobs
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from gemm.parallel import parallel_map
+from gemm.plumbing.parallel import parallel_map
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

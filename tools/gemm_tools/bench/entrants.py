@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from gemm import DeviceError, DType, GemmError, OutOfMemory, Plan, Unsupported, plan
 from gemm.cli.kit import Placement, place, placements
 from gemm.contract import Backend, Device
-from gemm.parallel import parallel_map
+from gemm.plumbing.parallel import parallel_map
 from gemm.runtime.config import Fixed
 from gemm.runtime.dispatch import best_configs, check_declared
 from gemm.runtime.tuning import revision, tuned_config

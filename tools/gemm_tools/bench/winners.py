@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from gemm import InvalidInput
-from gemm.atomic import locked
 from gemm.cli.kit import atomic_write, check_writable
 from gemm.contract import Backend, Device
+from gemm.plumbing.atomic import locked
 from gemm.runtime.registry import fingerprint_of
 from gemm.runtime.tuning import VARIABLE, read_tuning, spec_key
 from gemm.spec import Spec

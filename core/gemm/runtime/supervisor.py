@@ -9,7 +9,7 @@ from typing import Literal
 
 from gemm.contract import progress
 from gemm.errors import GemmError
-from gemm.worker import Worker, WorkerLost
+from gemm.plumbing.worker import Worker, WorkerLost
 
 #: Turns the check off.
 VARIABLE = "GEMM_SELF_CHECK"

@@ -18,7 +18,7 @@ from typing import IO, Any
 from gemm.errors import GemmError
 
 #: The child takes this process's import path, and so never the current folder by accident.
-_START = "import sys; sys.path[:] = sys.argv[1:]; from gemm.worker import serve; serve()"
+_START = "import sys; sys.path[:] = sys.argv[1:]; from gemm.plumbing.worker import serve; serve()"
 _LOG_TAIL_BYTES = 2000
 _CLOSED = object()
 

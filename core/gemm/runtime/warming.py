@@ -9,7 +9,7 @@ from typing import Any
 from gemm.errors import InvalidInput
 from gemm.layout import Layout
 from gemm.operands import ALL_ROLES, Operand
-from gemm.parallel import parallel_map
+from gemm.plumbing.parallel import parallel_map
 from gemm.runtime import dispatch
 from gemm.runtime.call import Call, Options
 from gemm.runtime.libraries import Arrays

@@ -25,10 +25,10 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gemm.atomic import atomic_write, check_writable
 from gemm.dtypes import DType
 from gemm.errors import GemmError, InvalidInput
 from gemm.host import HostBuffer
+from gemm.plumbing.atomic import atomic_write, check_writable
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 #: The name of the result, in a format that names its arrays.

@@ -1,0 +1,1 @@
+"""Files, threads and child processes. Nothing here knows of products."""
