@@ -20,6 +20,16 @@ using Fragment = u32[4];
 constexpr int slab_fragments = 4;
 constexpr int strip_lines = strip_rows / 2;  // a line is the two rows that four threads share
 
+// Constants for arithmetic on pairs: the same 16 bits in both halves of a word.
+constexpr u32 in_both_halves(u32 bits) { return bits * 0x10001; }
+template <class Half> constexpr int mantissa_bits = is_same<Half, bf16> ? 7 : 10;
+template <class Half> constexpr int exponent_bias = is_same<Half, bf16> ? 127 : 15;
+template <class Half, int exponent>
+constexpr u32 pair_of_powers = in_both_halves((exponent_bias<Half> + exponent) << mantissa_bits<Half>);
+
+// NVFP4's weights reach the tensor cores too small by 2 to this power, and `Factors` makes up for it.
+constexpr int deferred_exponent = 7;
+
 // Where a thread finds its two rows, in the first piece of a strip's half.
 class RowPlaces {
  public:
@@ -47,7 +57,7 @@ class RowPlaces {
         words[at + 1] = places[1].side ? lower[at + 1] : lower[at];
       }
     } else {
-      constexpr u32 even = ~0u / ((1 << bits) + 1);
+      constexpr u32 even = ~0u / ((1 << bits) + 1);  // a mask of every other value, from the lowest
 #pragma unroll
       for (int at = 0; at < ceil_div(bytes, 4); ++at) {
         words[at] = words[at] >> bits * places[0].side & even | (lower[at] >> bits * places[1].side & even) << bits;
@@ -64,7 +74,7 @@ class RowPlaces {
 
  private:
   struct Place {
-    u32 piece, line, side;
+    u32 piece, line, side;  // the piece's offset in bytes, the line in it, and which of the line's two rows
   };
 
   bool is_shifted;
@@ -109,8 +119,9 @@ template <int slab_count, class Element = WeightElement, class Scale = WeightSca
   // For a whole warp. The fragments follow each other along K from number `first`, and lie in one slab.
   template <int first, int count> INLINE void convert(Fragment (&fragments)[count]) const {
     if constexpr (is_same<Scale, e8m0> && holds_scales) {
-      // Real weights have no scale above 1, and below that a scale has room for what e2m1 lacks.
-      if (__any_sync(~0u, scales[first / slab_fragments][0] & 0x80808080)) return convert_with<false, first>(fragments);
+      // A scale of up to 1 has room for what e2m1 lacks, and real weights have no others.
+      constexpr u32 above_one = 0x80808080;
+      if (__any_sync(~0u, scales[first / slab_fragments][0] & above_one)) return convert_with<false, first>(fragments);
     }
     convert_with<code == Code::e2m1 && holds_scales, first>(fragments);
   }
@@ -132,13 +143,15 @@ template <int slab_count, class Element = WeightElement, class Scale = WeightSca
       is_same<Scale, Element> || is_same<Scale, e4m3> || (is_same<Scale, e8m0> && is_bf16 && !is_wide);
   // An fp16 scale is the sum of two in bf16, and the smaller has so few bits that its product with a code is exact.
   static constexpr bool splits_scales = is_same<Scale, fp16> && is_bf16;
+  // The type that a code has before it is scaled.
   using Exact = Either<holds_scales || splits_scales, Element, fp16>;
-  static constexpr bool is_exact_bf16 = is_same<Exact, bf16>;
 
+  static constexpr u32 one = pair_of_powers<Exact, 0>, negative = in_both_halves(0x8000), low_nibbles = in_both_halves(15);
   // 128 or 1024, at which the last bit of the mantissa counts 1.
-  static constexpr u32 offset = is_exact_bf16 ? 0x43004300 : 0x64006400, one = is_exact_bf16 ? 0x3F803F80 : 0x3C003C00;
-  static constexpr u32 negative = 0x80008000, low_nibbles = 0x000F000F;
-  static constexpr u32 e2m1_lack = is_exact_bf16 ? 0x7E807E80 : 0x74007400;  // 2^126 or 2^14
+  static constexpr u32 offset = pair_of_powers<Exact, mantissa_bits<Exact>>;
+  // With its bits moved into place, an e2m1 is too small by the difference in the exponents' biases.
+  static constexpr int lacking_exponent = exponent_bias<Exact> - 1;
+  static constexpr u32 e2m1_lack = pair_of_powers<Exact, lacking_exponent>;
 
   u32 codes[slab_count * slab_vectors * 4], scales[spans][ceil_div(scale_bytes, 4)], zeros[spans];
 
@@ -156,8 +169,8 @@ template <int slab_count, class Element = WeightElement, class Scale = WeightSca
 
   // What to add to `offset` plus a code.
   INLINE u32 zero_point(int span, int group, int row) const {
-    if constexpr (has_zeros) return (zeros[span] >> 4 * (2 * group + row) & 15) * 0x10001 + (negative | offset);
-    return negative | offset | 0x00080008;
+    if constexpr (has_zeros) return in_both_halves(zeros[span] >> 4 * (2 * group + row) & 15) + (negative | offset);
+    return negative | offset | in_both_halves(8);
   }
 
   template <int index, int pair> INLINE u32 exact(u32 zero) const {
@@ -167,11 +180,13 @@ template <int slab_count, class Element = WeightElement, class Scale = WeightSca
       // One multiplication makes two copies: one with its sign at the top, and one with its other bits at the low end of
       // the exponent. That is too small by `e2m1_lack`. In fp16 the copies would overlap, so they are masked apart.
       const u32 nibbles = codes[index] >> 8 * (pair / 2) & low_nibbles << 4 * (pair % 2);
-      constexpr u32 to_sign = 1 << 12 - 4 * (pair % 2);
-      if constexpr (is_exact_bf16) {
-        return nibbles * (to_sign + (to_sign >> 6)) & 0x81C081C0;
+      constexpr int last_bit = mantissa_bits<Exact> - 1;  // where e2m1's one bit of mantissa goes
+      constexpr u32 to_sign = 1 << (12 - 4 * (pair % 2)), to_magnitude = 1 << (last_bit - 4 * (pair % 2));
+      constexpr u32 magnitude = in_both_halves(0b111 << last_bit);
+      if constexpr (is_same<Exact, bf16>) {
+        return nibbles * (to_sign + to_magnitude) & (negative | magnitude);
       } else {
-        return ptx::mask_and_set(nibbles * to_sign, negative, nibbles * (to_sign >> 3) & 0x0E000E00);
+        return ptx::mask_and_set(nibbles * to_sign, negative, nibbles * to_magnitude & magnitude);
       }
     } else {
       return ptx::fp16_from_e4m3(codes[2 * index + pair / 2], pair % 2);
@@ -183,7 +198,8 @@ template <int slab_count, class Element = WeightElement, class Scale = WeightSca
       return ptx::multiply_pairs<Element>(pair, ptx::both(both_scales(words, group), row));
     } else if constexpr (splits_scales) {
       const float first = wide_scale(words, group, 0), second = wide_scale(words, group, 1);
-      const u32 high = __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x7632);
+      constexpr u32 upper_halves = 0x7632;
+      const u32 high = __byte_perm(__float_as_uint(first), __float_as_uint(second), upper_halves);
       const u32 low = narrow<bf16>(first - half_of<bf16>(high, 0), second - half_of<bf16>(high, 1)).words[0];
       return ptx::multiply_add_pairs<bf16>(pair, ptx::both(high, row), ptx::multiply_pairs<bf16>(pair, ptx::both(low, row)));
     } else {
@@ -198,7 +214,8 @@ template <int slab_count, class Element = WeightElement, class Scale = WeightSca
   INLINE static u32 both_scales(const u32* words, int group) {
     if constexpr (is_same<Scale, e8m0>) {
       // Code 0 is a subnormal. Code 255 arrives as infinity, and a product with 0 turns only that into NaN.
-      const u32 powers = ptx::larger_bf16_pairs(exponents(words, group) << 7, 0x00400040);
+      constexpr u32 of_code_0 = in_both_halves(1 << (mantissa_bits<bf16> - 1));
+      const u32 powers = ptx::larger_bf16_pairs(as_exponents(words, group), of_code_0);
       return ptx::multiply_add_pairs<bf16>(powers, 0, powers);
     } else if constexpr (is_same<Scale, e4m3>) {
       const u32 pair = ptx::fp16_from_e4m3(words[group / 2], group % 2);
@@ -208,13 +225,16 @@ template <int slab_count, class Element = WeightElement, class Scale = WeightSca
     }
   }
 
-  // The same, times `e2m1_lack`. An e4m3 scale has no room for the last 2^7 of that, which `Factors` supplies.
+  // The same, times `e2m1_lack`. An e4m3 scale has no room for all of that, and defers the rest.
   INLINE static u32 folded(const u32* words, int group) {
-    if constexpr (is_same<Scale, e8m0>) return (exponents(words, group) << 7) + (e2m1_lack - one);
-    return ptx::multiply_pairs<Element>(both_scales(words, group), is_bf16 ? 0x7B007B00 : 0x58005800);
+    if constexpr (is_same<Scale, e8m0>) return as_exponents(words, group) + (e2m1_lack - one);
+    return ptx::multiply_pairs<Element>(both_scales(words, group), pair_of_powers<Exact, lacking_exponent - deferred_exponent>);
   }
 
-  INLINE static u32 exponents(const u32* words, int group) { return __byte_perm(words[0], 0, group ? 0x4342 : 0x4140); }
+  // A group's two e8m0 bytes, each in the exponent field of a bf16.
+  INLINE static u32 as_exponents(const u32* words, int group) {
+    return __byte_perm(words[0], 0, group ? 0x4342 : 0x4140) << mantissa_bits<bf16>;
+  }
 
   INLINE static float wide_scale(const u32* words, int group, int row) {
     if constexpr (is_same<Scale, fp32>) return __uint_as_float(words[2 * group + row]);
@@ -236,7 +256,7 @@ struct Factors {
 
   template <int count> INLINE void apply(float* sums) const {
     if constexpr (present) {
-      const float factor = multiplier / divisor * 0x1p7f;
+      const float factor = multiplier / divisor * float(1 << deferred_exponent);
       for_each_index<0, count>([&]<int index>() { sums[index] *= factor; });
     }
   }

@@ -62,7 +62,8 @@ struct PackedInput {
   INLINE void prefetch_maps() const {}  // it needs none
 };
 
-// A piece of a tile, by its number: its half, and a row of that half that lies in it.
+// A piece of a tile, by its number: its half, and a row of that half that lies in it. Each strip has a piece of the
+// gate's half, then one of the up half, and then, if that is shifted, one of the up half's next strip.
 struct Piece {
   int half, down;
 
