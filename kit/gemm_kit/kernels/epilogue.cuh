@@ -162,8 +162,7 @@ template <class OutputType, class C, class Bias, class ScaleA, class ScaleB, cla
 
   INLINE EpilogueOf(const EpilogueArguments& arguments, const int (&batch)[2], int row, int column, Extent extent)
       : arguments(arguments),
-        d(origin<0>(batch, row, column)),
-        further{origin<1>(batch, row, column), origin<2>(batch, row, column)},
+        origins{origin<0>(batch, row, column), origin<1>(batch, row, column), origin<2>(batch, row, column)},
         c(arguments.c, batch, row, column),
         bias(arguments.bias, batch, row, column),
         scale_a(arguments.scale_a, batch, row, column),
@@ -207,7 +206,7 @@ template <class OutputType, class C, class Bias, class ScaleA, class ScaleB, cla
     if (down >= rows_left || right >= columns_left) return;
     const Strided& to = output_of(arguments, output);
     const Pair<Element> pair = unpack(packed);
-    Element* line = (output ? further[output / 2] : d) + down * to.row_stride;
+    Element* line = origins[output] + down * to.row_stride;
     if constexpr (GEMM_OUTPUT_PAIRED) {
       *reinterpret_cast<Pair<Element>*>(line + right) = pair;
     } else {
@@ -221,15 +220,14 @@ template <class OutputType, class C, class Bias, class ScaleA, class ScaleB, cla
     const Element element = unpack(apply<true, output>(sums, sums, down, right)).first;
     if constexpr (output + 1 < outputs) write_one<output + 1>(sums, down, right);
     const Strided& to = output_of(arguments, output);
-    if (down < rows_left && right < columns_left)
-      (output ? further[output / 2] : d)[down * to.row_stride + right * to.column_stride] = element;
+    if (down < rows_left && right < columns_left) origins[output][down * to.row_stride + right * to.column_stride] = element;
   }
 
  private:
   using Element = Bits<sizeof(Output)>;
 
   const EpilogueArguments& arguments;
-  Element *d, *further[2];
+  Element* origins[3];  // in each output
   C c;
   Bias bias;
   ScaleA scale_a;

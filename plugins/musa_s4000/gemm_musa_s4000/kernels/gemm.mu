@@ -44,7 +44,7 @@ INLINE void multiply_asynchronously(WarpTile& sums, Loaders& loaders, int steps,
 }
 #endif
 
-// Straight from the fragments, so shared memory has no conflicts to have.
+// Straight from the fragments, with no shared memory. `stand_in/musa_builtins.h` has the table of where a lane's sums lie.
 INLINE void write_tile(const EpilogueArguments& arguments, const WarpTile& sums, const Tile& tile) {
   const int row = tile.row + warp_row() + lane() / 8 % 4 + lane() / 64 * 4;
   const int column = tile.column + warp_column() / halves + lane() % 8 + lane() / 32 % 2 * 8;

@@ -31,7 +31,7 @@ INLINE void add_part(Pair<Sum> (&sums)[halves], const Arguments& arguments, int 
 #pragma unroll
     for (int half = 0; half < halves; ++half) {
       const Partial* first = &arguments.partials[line * pitch].first + i64(half) * n + column;
-      sums[half] = {sums[half].first + first[0], sums[half].second + first[column + 1 < n]};
+      sums[half] = {sums[half].first + first[0], sums[half].second + first[column + 1 < n ? 1 : 0]};
     }
   }
 }
@@ -65,7 +65,7 @@ extern "C" __global__ __launch_bounds__(threads) void GEMM_KERNEL(const __grid_c
   const int batch = line / arguments.epilogue.m;
   const int batch_axes[2] = {batch % arguments.inner_batch, batch / arguments.inner_batch};
   const int row = line % arguments.epilogue.m, column = pair % arguments.pairs_per_row * 2;
-  const Pair<Sum>&gate = sums[0], &up = sums[halves - 1];
+  const Pair<Sum> &gate = sums[0], &up = sums[halves - 1];
   Epilogue(arguments.epilogue, batch_axes, row, column)
       .write(sums_of(gate.first, up.first), sums_of(gate.second, up.second), 0, 0);
 }

@@ -9,7 +9,12 @@
 #include "scale_rules.cuh"
 #include "scheduler.cuh"
 
-enum class Stage { survey, held, reread, surveyed };
+enum class Stage {
+  survey,    // only finds the peak of each piece
+  held,      // each thread has one run, and holds it in registers
+  reread,    // reads the block twice: for its peak, and then for its codes
+  surveyed,  // takes the block's peak from a survey
+};
 
 using Source = GEMM_SOURCE;
 using Code = GEMM_CODE;
@@ -164,7 +169,7 @@ INLINE u32 encode(const Rule& rule, float first, float second) {
     second = is_finite(second) ? second : 0;
   }
   u32 pair = code_pair<Code>(rule.divide(first), rule.divide(second));
-  if constexpr (is_same<Code, e5m2>) {
+  if constexpr (is_same<Code, e5m2>) {  // whose infinities, 0x7C and 0xFC, the instruction never gives
     const auto is_infinite = [](float value) { return __float_as_uint(value) << 1 == 0xFF000000; };
     if (is_infinite(first)) pair = (pair & 0xFF00) | (first < 0 ? 0xFC : 0x7C);
     if (is_infinite(second)) pair = (pair & 0x00FF) | (second < 0 ? 0xFC00 : 0x7C00);

@@ -34,6 +34,10 @@ struct SliceMaps {
   }
 };
 
+// Where a lane's pair of neighbours lies, from its first. Pairs 2g and 2g + 1 are the upper and the lower of group g.
+constexpr int rows_to_pair(int pair) { return pair % 2 * matrix_side; }
+constexpr int columns_to_pair(int pair) { return pair / 2 * group_columns; }
+
 INLINE BoxOrigin slice_origin(int row, int column, const int (&batch)[2]) {
   return {transposed_output ? row : column, transposed_output ? column : row, {batch[0], batch[1]}};
 }
@@ -49,7 +53,7 @@ template <int group_count> struct Slice {
   INLINE static void round(const Epilogue& epilogue, const Sum* sums, SliceWords& words) {
 #pragma unroll
     for (int pair = 0; pair < 2 * group_count; ++pair) {
-      const int down = pair % 2 * matrix_side, right = pair / 2 * group_columns;
+      const int down = rows_to_pair(pair), right = columns_to_pair(pair);
       const Sum* const two = sums + 2 * pair;
       const auto packed =
           epilogue.apply<with_alpha, output>(sums_of(two[0], two[to_up]), sums_of(two[1], two[to_up + 1]), down, right);
@@ -64,9 +68,8 @@ template <int group_count> struct Slice {
                                     const SliceWords& up, SliceWords& words) {
 #pragma unroll
     for (int pair = 0; pair < 2 * group_count; ++pair) {
-      const int down = pair % 2 * matrix_side, right = pair / 2 * group_columns;
       words[pair] = epilogue.gradient<true, output>(sums[2 * pair], sums[2 * pair + 1], widened(z[pair]),
-                                                    widened(up[pair]), down, right).words[0];
+                                                    widened(up[pair]), rows_to_pair(pair), columns_to_pair(pair)).words[0];
     }
   }
 
@@ -164,11 +167,10 @@ template <int group_count> struct Slice {
 
   INLINE static void stage_pairs(const SliceWords& words, SharedAddress staging, int quarter) {
     const int lane = ptx::lane();
-    const bool takes_twin = lane & rows_to_clash * row_lanes;
-    // Pairs 2g and 2g + 1 are those of group g, in the lane's upper and lower row.
+    const bool takes_twin = lane & (rows_to_clash * row_lanes);
     for_each_index<0, 2 * group_count>([&]<int pair>() {
-      constexpr int twin = pair ^ 2 * groups_to_twin;
-      const int row = warp_rows * quarter + matrix_side * (pair % 2) + lane / row_lanes;
+      constexpr int twin = pair ^ (2 * groups_to_twin);
+      const int row = warp_rows * quarter + rows_to_pair(pair) + lane / row_lanes;
       const int column = (takes_twin ? twin : pair) / 2 * group_columns + lane % row_lanes * 2;
       ptx::store_shared(address(staging, row, column * output_bytes), takes_twin ? words[2 * twin] : words[2 * pair],
                         takes_twin ? words[2 * twin + 1] : words[2 * pair + 1]);
