@@ -19,6 +19,7 @@ class GatherWarp {
   }
 
  private:
+  // A warp's rows come in bundles of 32, so that each lane holds one index of each bundle.
   static constexpr int own_rows = tile_m / larger(gather_warps, 1), bundles = own_rows / warp_threads;
   static constexpr int row_threads = swizzle_bytes / vector_bytes, rows_at_once = warp_threads / row_threads;
   static_assert(gather_warps == 0 || (PanelA::k_major && cluster_n == 1 && !tokens_along_n && own_rows % warp_threads == 0));
@@ -42,10 +43,10 @@ class GatherWarp {
     int byte = 0;  // of a row of A
 #pragma unroll 1
     for (int left = arguments.ranges.steps; left > 0; --left, ring.advance()) {
-      ring.empty().wait(ring.lap_parity ^ 1);  // unbounded: the producer waits here too
+      ring.empty().wait(ring.lap_parity ^ 1);  // with no time limit, since the producer's wait here has one
 #pragma unroll 1
       for (int slab = 0; slab < slabs; ++slab, byte += swizzle_bytes) {
-        const SharedAddress panel = shared_base() + ring.stage * stage_bytes + slab * slab_bytes + PanelA::offset;
+        const SharedAddress panel = stage_address(ring.stage) + slab * slab_bytes + PanelA::offset;
         const SharedAddress to = panel + swizzled(own_row * swizzle_bytes + own_byte, swizzle_bytes);
         if (byte + swizzle_bytes <= gather.row_bytes) {
           copy_slab(to, byte + own_byte, sources, rows_left);

@@ -1,6 +1,6 @@
 // The Hopper GEMM. A block has `consumers` warpgroups that multiply, followed by one producer warp that loads.
-// The warps after the producer's copy any block scales, or gather the rows of A. Where rows do not start on 16 bytes, whole
-// warpgroups may load in the producer's place.
+// The warps after the producer's copy any block scales, or gather the rows of A. Where rows do not start on 16 bytes,
+// whole warpgroups may load in the producer's place. `shape.cuh` defines the words for the parts of a tile.
 //
 //   barrier        arrivals                                             who waits
 //   full[stage]    the producer, copying warps, and the stage's bytes   the consumers
@@ -8,11 +8,12 @@
 //   turn[c]        consumer c, on issuing the last step of a tile       consumer c + 1
 //   own[c]         consumer c, on staging a slice or leaving a piece    consumer c
 //   arrived        the partial sums from the other splits of K          the consumers
-//   loaded[c]      consumer c, and the bytes of a gate's saved slices  consumer c
+//   loaded[c]      consumer c, and the bytes of a gate's saved slices   consumer c
 //   cluster        at the start, once the barriers exist                everyone
 //   cluster        if a split's inbox is in the ring, once it is free   everyone
 //
-// Only the producer's waits are bounded. It stays to the end, so it traps wherever a deadlock begins.
+// Only the producer's waits have a time limit, because a trap in the consumers' branch makes ptxas ignore the registers
+// that setmaxnreg grants them. The producer stays to the end, so it traps wherever a deadlock begins.
 #include "gather_warp.cuh"
 #include "mainloop.cuh"
 #include "piece_sum.cuh"
@@ -43,6 +44,7 @@ INLINE void produce(const Arguments& arguments, Ring<stages> ring, Rank rank) {
 }
 #endif
 
+// A tile's held slices are written one by one during the next tile's mainloop, and `flush` writes any that are left.
 template <class Output> INLINE void consume(const Arguments& arguments, Mainloop mainloop, Rank rank) {
   Output output(arguments, mainloop.consumer);
   for_each_job(arguments, [&](u32 job) {
@@ -61,6 +63,7 @@ template <class Output> INLINE void consume(const Arguments& arguments, Mainloop
   if constexpr (grouped) clear_unused_tokens(arguments, mainloop.consumer);
 }
 
+// A block that shares its tile's K with the others of its cluster has only that one job.
 INLINE void consume_split(const Arguments& arguments, Mainloop mainloop, SplitSum split_sum) {
   Sums sums;
   const Tile tile = tile_around(arguments, split_sum.rank, first_job(), [&] {

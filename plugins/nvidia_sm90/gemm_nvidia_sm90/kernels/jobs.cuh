@@ -63,10 +63,12 @@ struct Tile {
   }
 };
 
-// Finding a tile takes time. A block with one small tile has that to spare before its first stage arrives, and the
-// registers to keep it in. The shuffles stop ptxas from putting it off. Any other finds it after `multiply`.
+// Calls `multiply`, and returns the job's tile. Locating a tile takes time. A block with one small tile has that time to
+// spare before its first stage arrives, and has the registers to keep the result in, so it does that first. The
+// shuffles stop ptxas from putting it off. Any other block locates its tile afterwards.
 template <class Multiply> INLINE Tile tile_around(const Arguments& arguments, Rank rank, u32 job, Multiply multiply) {
-  constexpr bool finds_it_first = !persistent && strips * tile_n <= 192;
+  constexpr int most_sums_of_small_tile = 96;  // in each thread
+  constexpr bool finds_it_first = !persistent && strips * groups * 4 <= most_sums_of_small_tile;
   if constexpr (!finds_it_first) multiply();
   Tile tile(arguments, rank, job);
   if constexpr (finds_it_first) {
@@ -77,7 +79,7 @@ template <class Multiply> INLINE Tile tile_around(const Arguments& arguments, Ra
   return tile;
 }
 
-// The steps of K that a block multiplies, in one job. Here each fills one stage.
+// The steps of K that a block multiplies in one job. Each fills one stage, so true fp32 has `limbs` times the host's count.
 struct Range : KRange {
   INLINE Range(const Arguments& arguments, Rank rank, u32 job) {
     if constexpr (tokens_along_k) {

@@ -2,7 +2,7 @@
 //
 // A job is a whole tile or one piece. Pieces are numbered across the tiles first, so clusters that run side by
 // side stay at the same K, and still share their operands in L2. An owner takes one full piece. The clusters that
-// are left over are helpers, and each takes the short last pieces of several tiles.
+// are left over are helpers, and each takes the tails, or short last pieces, of several tiles.
 //
 //   cluster   0      1      2      3      4      5
 //   K ↓     tile 0 tile 1 tile 2 tile 3  tail 0 tail 1
@@ -33,6 +33,7 @@ struct LastWave {
 
   INLINE u32 tile(u32 job) const { return is_piece(job) ? first_piece + piece(job).tile : job; }
 
+  // The next job of the cluster that has this one. An owner has no more, and a helper goes on to its next tail.
   INLINE u32 after(u32 job, u32 clusters) const {
     return job < first_piece ? job + clusters : job < first_tail ? jobs : job + helpers;
   }

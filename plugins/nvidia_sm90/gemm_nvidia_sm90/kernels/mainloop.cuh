@@ -35,7 +35,7 @@ class Mainloop {
     LimbLoop(a, b).multiply(sums, ring, ptx::uniform(steps), [&](ptx::Mbarrier empty) { release(empty); }, meanwhile);
     repair(sums, arguments, consumer, rank, job);
 #else
-    if constexpr (GEMM_PROMOTED) {
+    if constexpr (promoted) {
       multiply_promoted(sums, ptx::uniform(steps), meanwhile);
     } else {
       multiply_pipelined(sums, ptx::uniform(steps), meanwhile);
@@ -44,7 +44,7 @@ class Mainloop {
   }
 
   INLINE void finish_tile(Sums& sums) const {
-    if constexpr (!GEMM_PROMOTED) {
+    if constexpr (!promoted) {
       ptx::wgmma_wait<0>();
       release(previous);
 #pragma unroll
@@ -55,7 +55,7 @@ class Mainloop {
 #endif
   }
 
-  // At the stage that was read longest ago.
+  // The next stage to read, which is also the one that was read longest ago.
   INLINE Ring<stages> position() const { return ring; }
 
  private:
@@ -71,13 +71,14 @@ class Mainloop {
 
   // One step's wgmmas stay in flight while the next step's are issued, so a stage is released one step late.
   //
-  // Near the end of a tile, each consumer gives way to the one before it. So they finish one after another,
+  // With `lead` steps left, each consumer gives way to the one before it. So they finish one after another,
   // and each rounds its sums while another keeps the tensor cores busy.
   template <class Meanwhile> INLINE void multiply_pipelined(Sums& sums, int steps, Meanwhile meanwhile) {
     // In a tile no longer than the ring, a consumer could pass its turn twice before the next took it.
     const int lead = steps > stages ? lead_steps : 0;
+    // These count the steps that are left, so 1 is the last step and 0 is never.
     const int give_way_at = consumer.index > 0 ? lead : 0;
-    const int pass_turn_at = consumer.index < consumers - 1 && lead > 0;
+    const int pass_turn_at = consumer.index < consumers - 1 && lead > 0 ? 1 : 0;
     // The first wgmma overwrites the sums. But before 12.9, ptxas serialises all wgmmas if they start undefined.
     // And it never lends out the registers of undefined sums, which a gate's gradient needs for its results.
     if constexpr (loads_saved || (__CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9)) clear(sums);

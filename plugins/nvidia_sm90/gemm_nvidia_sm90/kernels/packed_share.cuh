@@ -1,4 +1,5 @@
-// The producer's part in a product with packed weights, which are the kernel's A. Their pieces follow a stage's slabs.
+// The producer's part in a product with packed weights, which are the kernel's A. A piece is one strip's weights for one
+// step, as in `weights.cuh`. In a stage, the tile's pieces follow the slabs of B.
 #pragma once
 #include "arguments.cuh"
 

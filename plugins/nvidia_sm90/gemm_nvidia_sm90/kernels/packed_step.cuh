@@ -26,7 +26,7 @@ class PackedStep {
     for_each_index<0, sides>([&]<int side>() {
       constexpr int half = side % halves;
       const int down = consumer.first_row(side / halves);
-      const SharedAddress piece = shared_base() + stage * stage_bytes + pieces_offset + Piece::offset_of(down, half);
+      const SharedAddress piece = stage_address(stage) + pieces_offset + Piece::offset_of(down, half);
       rows[side].read(piece, {half * up_row + tile_row + down, consumer.warp, half && up_is_shifted}, first_slab);
       if constexpr (side < halves) factors[half].read(piece);
     });

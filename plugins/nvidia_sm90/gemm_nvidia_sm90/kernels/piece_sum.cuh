@@ -5,34 +5,10 @@
 // from a random 64-bit token, anything else reads as zero, and the last consumer wipes it.
 #pragma once
 #include "jobs.cuh"
+#include "ptx/counters.cuh"
 #include "sums.cuh"
 
-namespace ptx {
-
-INLINE u64 load_acquire(const u64* from) {
-  u64 value;
-  asm volatile("ld.acquire.gpu.global.b64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
-  return value;
-}
-
-INLINE u64 compare_and_swap(u64* at, u64 expected, u64 desired) {
-  u64 found;
-  asm volatile("atom.acq_rel.gpu.global.cas.b64 %0, [%1], %2, %3;"
-               : "=l"(found) : "l"(at), "l"(expected), "l"(desired) : "memory");
-  return found;
-}
-
-// A named barrier that also tells whether any of its threads voted true.
-INLINE bool sync_named_any(int barrier, int threads, bool vote) {
-  u32 any;
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
-               : "=r"(any) : "r"(barrier), "r"(threads), "r"(u32(vote)) : "memory");
-  return any;
-}
-
-}  // namespace ptx
-
-// Whatever takes the sums is a template, so that a kernel without Stream-K spends no time compiling it.
+// The functions that take the sums are templates, so that a kernel without Stream-K spends no time compiling them.
 class PieceSum {
  public:
   INLINE PieceSum(const LastWave& wave, Consumer consumer, Rank rank, u32 job)
@@ -94,7 +70,7 @@ class PieceSum {
     return wave.partials + (slot * wave.pieces + number) * quads * warpgroup_threads + consumer.thread();
   }
 
-  // Sums beyond the edge of D come of whatever shared memory held, which should stay there.
+  // Sums beyond the edge of D come from whatever shared memory held. They are stored as zeros, so that it does not leak.
   INLINE void store(const auto& sums, int rows, int columns) const {
     uint4* const to = quads_of(piece);
     const int rows_left = rows - consumer.row(0), columns_left = columns - consumer.column(0);

@@ -29,12 +29,13 @@ class Producer {
 #pragma unroll 1
     do {
       ring.wait_until_empty();
-      // As late as it can be, so that all the set-up, and the fetching of this code, is done by then.
+      // This wait comes as late as it can, so that the set-up and the fetching of this code overlap the kernel ahead.
       if (step == range.first) ptx::wait_for_previous_grid();
       if (ptx::elect()) {
         ring.full().arrive_expecting(slabs * ((gather_warps ? 0 : a.bytes) + b.bytes));
 #pragma unroll
         for (int slab = 0; slab < slabs; ++slab) {
+          // Not by `stage_address`, because `produce` has put the barriers' address in a uniform register.
           const SharedAddress to = ring.barriers - barriers_offset + ring.stage * stage_bytes + slab * slab_bytes;
           if constexpr (gather_warps == 0) load_slab<PanelA::slab_k>(a, tokens, step * slabs + slab, to, ring.full());
           load_slab<PanelA::slab_k>(b, tokens, step * slabs + slab, to, ring.full());

@@ -56,7 +56,7 @@ template <class Scales> class ScaleWarp {
     const float* column = matrix + slab / Scales::block_slabs * scales.column_stride;
 #pragma unroll 1
     for (int left = ptx::uniform(range.steps); left > 0; --left, ring.advance()) {
-      ring.empty().wait(ring.lap_parity ^ 1);  // unbounded, which is shorter: the producer waits here too
+      ring.empty().wait(ring.lap_parity ^ 1);  // with no time limit, which saves instructions: the producer has one
 #pragma unroll
       for (int own = 0; own < slabs; ++own) {
         const bool is_inside = own == 0 || slab < arguments.slabs_of_k;  // beyond K, scales are zero

@@ -23,10 +23,12 @@ struct SetUp {
   }
 };
 
-// For every consumer warp. If the two last branches are made one chain, ptxas takes the mainloop off the uniform registers.
+// Every consumer warp calls this, and warps 1 to 3 each have a task. The last two branches must stay apart: as one chain
+// of `else if`, they make ptxas take the mainloop off the uniform registers.
 INLINE void set_up(const Arguments& arguments, Ring<stages> ring, SplitSum split_sum, int warp) {
   if (warp == 1 && ptx::elect()) {
-    ring.init(releases_per_stage, loader_groups ? warpgroup_threads : 1 + (scale_warps + gather_warps) * warp_threads);
+    constexpr int fills_per_stage = loader_groups ? warpgroup_threads : 1 + (scale_warps + gather_warps) * warp_threads;
+    ring.init(releases_per_stage, fills_per_stage);
     if constexpr (split > 1) split_sum.init();
     if constexpr (loads_saved) SavedSlices::init();
     ptx::fence_mbarrier_init();

@@ -1,8 +1,8 @@
 // Adding up a tile whose K is split over the blocks of a cluster, always in the order of their ranks.
 //
-// Each block owns a run of the quads. Every thread sends each of its quads to the owner's inbox, and the owner's
-// `arrived` barrier counts the bytes. A small inbox follows the ring, and a large one takes its place. Each team of a
-// block sends its own sums.
+// Each block owns a run of the quads, and has an inbox for them in its shared memory. Every thread sends each of its
+// quads to the owner's inbox, and the owner's `arrived` barrier counts the bytes. A small inbox follows the ring, and a
+// large one takes its place. Each team of a block sends its own sums.
 #pragma once
 #include "direct_output.cuh"
 
@@ -54,9 +54,11 @@ struct SplitSum {
     arrived.wait(0);
 #pragma unroll 4
     for (int round = 0; round < run; ++round) {
-      const int piece = round * 8 + ptx::lane() / 4;  // of four lanes, which share a row
-      const int turn = GEMM_COLUMN_MAJOR_OUTPUT ? round : piece % run;
-      const int lane = GEMM_COLUMN_MAJOR_OUTPUT ? ptx::lane() : piece / run * 4 + ptx::lane() % 4;
+      // The warp has 8 rows of `run` groups to finish, and each round takes the next 8 of those, along the rows.
+      const int position = round * matrix_side + ptx::lane() / row_lanes;
+      // Which quad of the run this lane takes, and which lane of the senders' warps held it.
+      const int turn = GEMM_COLUMN_MAJOR_OUTPUT ? round : position % run;
+      const int lane = GEMM_COLUMN_MAJOR_OUTPUT ? ptx::lane() : position / run * row_lanes + ptx::lane() % row_lanes;
       if (turn >= own_quads() || round % teams != consumer.team) continue;
       Sum four[4] = {};
 #pragma unroll

@@ -25,7 +25,7 @@ class StagedOutput {
     }
   }
 
-  // Nothing may still be held.
+  // Rounds a finished tile, writes its first slices and holds the rest. The tile before must have been flushed.
   INLINE void take(Sums& sums, const Tile& finished) {
     tile = finished;
     if constexpr (scales_first) scale(sums);
@@ -45,6 +45,7 @@ class StagedOutput {
     countdown = 1 + (consumer.index + (first_held > 0)) * arguments.slice_steps / consumers;
   }
 
+  // Called in every step, and writes in one of every `slice_steps`.
   INLINE void write_one_held() {
     if (held_slices == 0 || next == slices || --countdown > 0) return;
     for_each_index<first_held, slices>([&]<int index>() {
@@ -74,6 +75,7 @@ class StagedOutput {
   static constexpr int stage_slices = stage_bytes / slice_bytes;
   static_assert(store_path == Store::direct || staging_buffers > 0 ||
                 (!persistent && consumers * slices <= (stages - 1) * stage_slices));
+  // Whether alpha is applied to all the sums before any is rounded, by `scale`.
   static constexpr bool scales_first = Epilogue::is_plain && output_bytes == 2;
   static constexpr int first_held = slices - held_slices;
   // Slices that are rounded and not yet written: those of one place, or with saved slices to load, all of them.
@@ -85,8 +87,8 @@ class StagedOutput {
   Tile tile;  // the one that is being written
   SliceWords held[held_slices ? held_slices : 1];
   int next = slices, countdown = 0;  // the slice to write next, and the steps until then
-  int buffer = 0;
-  Ring<stages> spent{};
+  int buffer = 0;                    // the staging buffer to use next
+  Ring<stages> spent{};              // with no buffers, the oldest stage
   SavedSlices saved;
 
   INLINE bool is_issuer() const { return consumer.warp == 0 && ptx::elect(); }
@@ -161,6 +163,7 @@ class StagedOutput {
     return staging_buffer(own);
   }
 
+  // With no buffers, the slices of all the consumers lie one after another in the ring, from `spent` on.
   INLINE int number_of(int slice) const { return consumer.index * slices + slice; }
 
   INLINE Ring<stages> stage_for(int slice) const {
@@ -170,7 +173,7 @@ class StagedOutput {
   }
 
   INLINE SharedAddress room_in_ring(int slice) const {
-    return shared_base() + stage_for(slice).stage * stage_bytes + number_of(slice) % stage_slices * slice_bytes;
+    return stage_address(stage_for(slice).stage) + number_of(slice) % stage_slices * slice_bytes;
   }
 
   template <int index> INLINE void write(const SliceWords& words) {

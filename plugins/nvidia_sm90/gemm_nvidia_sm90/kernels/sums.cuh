@@ -16,9 +16,9 @@ struct Consumer {
   INLINE int thread() const { return warp * warp_threads + ptx::lane(); }
   INLINE int first_row(int strip) const { return (index * strips + strip) * mma_rows; }
   INLINE int row(int strip, int lane = ptx::lane()) const {
-    return first_row(strip) + 16 * warp + lane / 4;
+    return first_row(strip) + warp_rows * warp + lane / row_lanes;
   }
-  INLINE int column(int group) const { return group * group_columns + ptx::lane() % 4 * 2; }
+  INLINE int column(int group) const { return group * group_columns + ptx::lane() % row_lanes * 2; }
   INLINE void sync() const { ptx::sync_named(own_barrier + index, warpgroup_threads); }
 };
 

@@ -4,7 +4,8 @@
 //   Load::pair      Rows are whole pairs of elements, on 4 bytes. cp.async copies them.
 //   Load::element   Rows start anywhere. Each element goes through a register.
 //
-// The warpgroups take the steps in turn. Terms beyond K become zeros. What a stage holds beyond the last line only reaches sums beyond D.
+// The warpgroups take the steps in turn. Terms beyond K become zeros. What a stage holds beyond the last line only
+// reaches sums beyond D.
 #pragma once
 #include "jobs.cuh"
 #include "ptx/copies.cuh"
@@ -31,24 +32,26 @@ template <class Panel> class ThreadShare {
     });
   }
 
-  struct Held {
+  // A slab's elements, on their way through the registers.
+  struct Loaded {
     u32 elements[turns][2] = {};
 
     INLINE void store(SharedAddress stage) const {
+      constexpr u32 low_halves = 0x5410;
 #pragma unroll
       for (int turn = 0; turn < turns; ++turn) {
-        ptx::store_shared(place(stage, turn), __byte_perm(elements[turn][0], elements[turn][1], 0x5410));
+        ptx::store_shared(place(stage, turn), __byte_perm(elements[turn][0], elements[turn][1], low_halves));
       }
     }
   };
 
-  template <bool is_last> INLINE Held load(int k) const {
-    Held held;
+  template <bool is_last> INLINE Loaded load(int k) const {
+    Loaded loaded;
     for_each_pair<is_last, turns>(k, [&](int turn, const u8* from, int count) {
-      if (count > 0) held.elements[turn][0] = ptx::load_half_word(from);
-      if (count > 1) held.elements[turn][1] = ptx::load_half_word(from + element_bytes);
+      if (count > 0) loaded.elements[turn][0] = ptx::load_half_word(from);
+      if (count > 1) loaded.elements[turn][1] = ptx::load_half_word(from + element_bytes);
     });
-    return held;
+    return loaded;
   }
 
  private:
@@ -128,7 +131,7 @@ class ThreadLoader {
   }
 
   template <bool is_last> INLINE void fill(const ThreadShare<PanelA>& a, const ThreadShare<PanelB>& b, int k) const {
-    const SharedAddress stage = shared_base() + ring.stage * stage_bytes;
+    const SharedAddress stage = stage_address(ring.stage);
     if constexpr (load_path == Load::pair) {
       ring.wait_until_empty();
       a.copy<is_last>(stage, k);

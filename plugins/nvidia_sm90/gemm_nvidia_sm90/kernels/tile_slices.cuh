@@ -3,7 +3,7 @@
 #include "jobs.cuh"
 #include "sums.cuh"
 
-// A place is 64 rows by 128 bytes of D. It has a slice in each output.
+// A place is 64 rows by 128 bytes of D, and a slice is what one output of the epilogue has there.
 constexpr int strip_places = ceil_div(half_groups, slice_groups), places = strips * strip_places;
 constexpr int slices = places * outputs;
 constexpr int staging_buffers = GEMM_STAGING_BUFFERS;  // for each consumer
