@@ -198,6 +198,7 @@ def test_fp32_is_never_lowered_to_tf32_unasked(device):
         ("tile_n=100", "multiple of 8"),
         ("tile_m=256,tile_n=256", "registers"),
         ("tile_m=128,tile_n=256,stages=5", "at most 4 fit"),
+        ("tile_m=128,tile_n=128,persistent=true,buffers=16", "at most 0 fit"),
         ("split=8,cluster_m=2", "1 to 8"),
         ("split=4", "too short"),
         ("persistent=true,store=tma,buffers=0", "needs persistent=false"),

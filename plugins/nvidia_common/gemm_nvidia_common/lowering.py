@@ -51,6 +51,10 @@ class Lowered:
         """The product before its factors were split into limbs, if they were."""
         return self.repacking.original if isinstance(self.repacking, Splitting) else None
 
+    def swapped(self) -> Lowered:
+        """The same, for a main kernel that computes the transposed product."""
+        return replace(self, product=self.product.transposed())
+
     def launches(
         self, spec: Spec, target: str, main: Callable[[], Launch], start_early: bool
     ) -> list[Launch]:
@@ -94,7 +98,7 @@ def lower(
     if swap and spec.rows:
         raise Unsupported("a product that gathers rows needs swap=false")
     lowered = _unswapped(spec, parts, force_repack, transposable, turned)
-    return replace(lowered, product=lowered.product.transposed()) if swap else lowered
+    return lowered.swapped() if swap else lowered
 
 
 def lower_in_place(spec: Spec, parts: int) -> Lowered:

@@ -13,6 +13,7 @@ from gemm_kit import GATE_FEATURES
 from gemm_nvidia_common import (
     CAPABILITIES,
     EXPERT_FEATURES,
+    SWIZZLE_BYTES,
     WEIGHT_FEATURES,
     WEIGHT_PAIRS,
     Design,
@@ -26,7 +27,6 @@ from gemm_nvidia_sm90.candidates import choices, configs, cost
 from gemm_nvidia_sm90.config import Config
 from gemm_nvidia_sm90.feeds import Feed
 from gemm_nvidia_sm90.gather import check_gathering
-from gemm_nvidia_sm90.geometry import SWIZZLE_BYTES
 from gemm_nvidia_sm90.jobs import Jobs
 from gemm_nvidia_sm90.launches import launches, name_of
 from gemm_nvidia_sm90.packed_geometry import geometry_of
@@ -78,8 +78,9 @@ class Sm90(NvidiaBackend):
 
     def design(self, spec: Spec, config: Config, device: NvidiaDevice) -> Design:
         lowered = Feed.of(vars(config)).lowered(spec, config.swap, config.parts)
-        geometry = geometry_of(traits_of(lowered.product.spec, config.swap), config, device.card)
-        jobs = Jobs.of(lowered.product.spec, geometry, device)
+        seen = lowered.product.spec  # by the kernel
+        geometry = geometry_of(traits_of(seen, config.swap), config, device.card)
+        jobs, name = Jobs.of(seen, geometry, device), name_of(seen, geometry)
         tile = (config.tile_n, config.tile_m) if config.swap else (config.tile_m, config.tile_n)
         resident = device.resident_clusters(geometry.cluster_blocks, config.blocks_per_sm)
         tiling = Tiling(
@@ -90,7 +91,7 @@ class Sm90(NvidiaBackend):
             shares_last_wave=jobs.cut_tiles > 0,
         )
         return Design(
-            name := name_of(lowered.product.spec, geometry),
+            name,
             launches(spec, lowered, geometry, jobs, name),
             variants_of(spec, lowered, geometry.kernel),
             lowered.scratch_bytes + jobs.scratch_bytes,

@@ -97,7 +97,7 @@ def feeds_for(spec: Spec) -> list[Feed]:
 
 
 def _with_best_feed(spec: Spec, device: NvidiaDevice, fixed: Fields) -> Fields:
-    """Unless it is given. All feeds give the same bits, so `batch_invariant` allows each."""
+    """Add the quickest feed, unless one is fixed. All give the same bits, as `batch_invariant` needs."""
     if fixed.keys() & Feed._fields or len(feeds := feeds_for(spec)) == 1:
         return fixed
 
@@ -117,6 +117,7 @@ def _catalogue(traits: Traits, feed: Feed) -> tuple[Tiling, ...]:
 
 
 def _legal(spec: Spec, device: NvidiaDevice, fixed: Fields) -> Iterator[Config]:
+    """Best first. If there is none, it raises the reason."""
     found, refusal = False, ""
     for tiling in _winner_first(spec, device, fixed):
         try:
@@ -146,9 +147,10 @@ def _winner_first(spec: Spec, device: NvidiaDevice, fixed: Fields) -> Iterator[T
 def _layer(
     spec: Spec, n: int, device: NvidiaDevice, fixed: tuple[tuple[str, Any], ...]
 ) -> tuple[Winners, tuple[Tiling, ...]] | tuple[()]:
-    """Its winners and its catalogue, if M reaches the cost model only as a number.
+    """The table of winners and the catalogue for the calls that differ from this one only in M.
 
-    `n` tells apart the members of a transposed family.
+    Where M also changes the experts' loads or the size of a copy, there is no table. That answer is an empty
+    tuple, since `by_family` would not keep None. `n` tells apart the members of a transposed family.
     """
     feed = Feed.of(dict(fixed))
     if spec.offsets or feed.lowered(spec).scratch_bytes:
@@ -160,11 +162,12 @@ def _layer(
 
 @functools.lru_cache(maxsize=256)
 def _winners(layer: object) -> Winners:
-    """The families of a layer share them."""
+    """One table for each layer, which its families share. The argument is only the cache's key."""
     return Winners()
 
 
 def _leaders_first(spec: Spec, device: NvidiaDevice, fixed: Fields) -> Iterator[Tiling]:
+    """The catalogue's best few, and then the rest of it, ranked together with the neighbours of those."""
     feed, leaders = Feed.of(fixed), []
     catalogue = _catalogue(sides_of(spec, feed)[0], feed)
     for _, tiling in itertools.islice(ranked(spec, device, catalogue, fixed), _LEADERS):
@@ -198,5 +201,5 @@ def legal_kernels(
 
 
 def _filled(tiling: Tiling) -> Fields:
-    """Any count gives the same kernel."""
+    """With 2 for each count that is to fill the card, since any count gives the same kernel."""
     return {name: 2 if value == TO_FILL else value for name, value in tiling._asdict().items()}

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from gemm_nvidia_common import Store as Store
+from gemm_nvidia_common import Store
 
 #: The fields that only a launch's arguments hold, each with its plainest value.
 ARGUMENT_FIELDS = {"parts": 1, "band": 1, "down": False, "prefetch": 0, "start_early": False}
-#: Those of which a kernel and its variants tell only whether they are 0.
+#: The fields of which a kernel's source and its variants depend only on whether they are 0.
 SWITCH_FIELDS = ("stream_k", "lead")
 Load = Literal["tma", "pair", "element"]
 
@@ -39,6 +39,7 @@ class Config:
     persistent: bool
     #: At 2, a block takes half an SM, so the next kernel in the stream can start beside it.
     blocks_per_sm: int
+    #: How D is written: from shared memory by TMA or in vectors by threads, or directly from registers.
     store: Store
     #: Staging buffers of each consumer. With none, a block that has one tile stages it in the ring.
     buffers: int

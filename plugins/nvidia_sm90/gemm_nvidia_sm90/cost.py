@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from gemm_nvidia_sm90.geometry import MMA_ROWS, SWIZZLE_BYTES
+from gemm_nvidia_common import SWIZZLE_BYTES
+from gemm_nvidia_sm90.geometry import MMA_ROWS
 from gemm_nvidia_sm90.jobs import SUM_BYTES
 from gemm_nvidia_sm90.order import SHARING_BLOCKS
 from gemm_nvidia_sm90.work import LINE_BYTES, SECTOR_BYTES, Array, Kernels, Work

@@ -13,10 +13,10 @@ from typing import Any
 
 from gemm import Spec, Unsupported
 from gemm_kit import ceil_div, with_defaults
-from gemm_nvidia_common import Card, is_true_fp32, likely_depth
+from gemm_nvidia_common import PLAIN_FIELDS, SWIZZLE_BYTES, Card, is_true_fp32, likely_depth
 from gemm_nvidia_sm90.config import Config
 from gemm_nvidia_sm90.feeds import Feed
-from gemm_nvidia_sm90.geometry import SWIZZLE_BYTES, Geometry, check_shape
+from gemm_nvidia_sm90.geometry import Geometry, check_shape
 from gemm_nvidia_sm90.order import needs_its_places, order_for
 from gemm_nvidia_sm90.packed_geometry import geometry_of
 from gemm_nvidia_sm90.traits import SLICE_REGISTERS, Traits, traits_of
@@ -25,26 +25,20 @@ Fields = Mapping[str, Any]
 
 #: The plainest legal configuration.
 _DRAFT = Config(
+    **PLAIN_FIELDS,
     swap=False,
     tile_m=128,
     tile_n=128,
     slabs=1,
-    stages=2,
     cluster_m=1,
     cluster_n=1,
     split=1,
-    parts=1,
     persistent=False,
     blocks_per_sm=1,
-    store="direct",
     buffers=0,
     held=0,
-    band=8,
-    down=False,
     lead=0,
     prefetch=0,
-    repack=False,
-    start_early=True,
 )
 
 #: Slabs up to this size go two to a stage.
@@ -52,7 +46,11 @@ _THIN_SLAB_BYTES = 16 << 10
 #: With no more rows or columns than this, a product streams its other operand from DRAM.
 _STREAMING_LINES = 128
 #: What all its blocks together then draw into L2, ahead of the wait for the kernel before.
-_PREFETCH_BYTES = 4 << 20
+PREFETCH_BYTES = 4 << 20
+#: No block draws more slabs than this, and those of any other product draw this many steps.
+_MOST_PREFETCH_SLABS, _PLAIN_PREFETCH_STEPS = 8, 2
+#: A tile of so many steps has a lead of 3, and a shorter one of 2.
+_LONG_TILE_STEPS = 12
 
 
 def with_required(spec: Spec, fields: Fields) -> Fields:
@@ -119,6 +117,7 @@ def _with(geometry: Geometry, **fields: Any) -> Geometry:
 
 
 def _store(geometry: Geometry, given: Fields) -> Fields:
+    """A split writes from registers, and so does a narrow tile that staging would have to transpose."""
     is_small = geometry.config.tile_n <= 16 and geometry.traits.d_order == "c"
     return {"store": "direct" if geometry.config.split > 1 or is_small else geometry.traits.stores[0]}
 
@@ -130,22 +129,22 @@ def _depth(geometry: Geometry, given: Fields) -> Fields:
 
 
 def _staging(geometry: Geometry, given: Fields) -> Fields:
-    """A second buffer is not worth the ring's fourth stage."""
+    """Two buffers, unless the second would cost the ring its fourth stage. A tile holds all that it can."""
     if geometry.config.store == "direct":
         return {}
     single, double = (_with(geometry, buffers=count).most_stages for count in (1, 2))
-    room = max(0, _with(geometry, held=1).spare_registers // SLICE_REGISTERS + 1)
-    least_stages = 3 if geometry.traits.can_load_saved else 4  # which takes two buffers
+    can_hold = max(0, _with(geometry, held=1).spare_registers // SLICE_REGISTERS + 1)
+    least_stages = 3 if geometry.traits.can_load_saved else 4  # loading `z_in` takes two buffers
     return {
         "buffers": 1 if double < min(least_stages, single) or geometry.slices == 1 else 2,
-        "held": min(geometry.slices, room) if geometry.config.persistent else 0,
+        "held": min(geometry.slices, can_hold) if geometry.config.persistent else 0,
     }
 
 
 def _whole_tile(geometry: Geometry, given: Fields) -> Fields:
-    """A promoted sum frees each stage at once, so long steps need only three.
+    """A promoted sum frees each stage at once, so with long steps the ring needs only three stages.
 
-    Where the fourth would leave a lone buffer, it is better spent on a buffer for each slice.
+    Where a fourth would leave room for only one buffer, its room is better spent on a buffer for each slice.
     """
     config, traits = geometry.config, geometry.traits
     is_cramped = config.persistent and config.buffers == 1
@@ -170,12 +169,12 @@ def _prefetch(geometry: Geometry, spec: Spec) -> int:
     if spec.offsets:  # there is no knowing what to fetch, until the kernel ahead has written the offsets
         return 0
     if min(spec.m, spec.sum_columns) > _STREAMING_LINES:
-        return 2
+        return _PLAIN_PREFETCH_STEPS
     config = geometry.config
     lines = math.prod(spec.batch) * config.split * config.parts * (spec.m + spec.sum_columns)
     blocks = math.prod((*geometry.grid(spec), *spec.batch)) * geometry.cluster_blocks * config.parts
     step_bytes = lines * config.slabs * SWIZZLE_BYTES * min(1, geometry.card.sm_count / blocks)
-    return min(8 // config.slabs, max(1, round(_PREFETCH_BYTES / step_bytes)))
+    return min(_MOST_PREFETCH_SLABS // config.slabs, max(1, round(PREFETCH_BYTES / step_bytes)))
 
 
 def _lead(geometry: Geometry, spec: Spec) -> int:
@@ -184,4 +183,4 @@ def _lead(geometry: Geometry, spec: Spec) -> int:
     if geometry.consumers == 1 or config.split > 1:
         return 0
     steps = ceil_div(likely_depth(spec), geometry.step_k) // config.parts
-    return min(3 if steps >= 12 else 2, config.stages - 1)
+    return min(3 if steps >= _LONG_TILE_STEPS else 2, config.stages - 1)

@@ -1,9 +1,8 @@
-"""What feeds the ring: TMA, or the threads of `thread_loads.cuh`, of which this is the host's side."""
+"""How A and B reach the ring: by TMA, after a copy if need be, or by the threads of `thread_loads.cuh`."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,12 +36,12 @@ class Feed(NamedTuple):
         loads = () if self.repack else loads_in_place(spec)
         _require(self.load in loads, f"these inputs can be loaded by load={' or '.join(('tma', *loads))}")
         lowered = lower_in_place(spec, parts)
-        return replace(lowered, product=lowered.product.transposed()) if swap else lowered
+        return lowered.swapped() if swap else lowered
 
 
 @by_family
 def loads_in_place(spec: Spec) -> tuple[Load, ...]:
-    """The ways in which threads can load both factors with no copy."""
+    """The ways in which threads can load both factors with no copy, quickest first."""
     is_plain = not (spec.offsets or spec.pairs_columns or spec.b.packing)
     if not is_plain or spec.a.dtype.itemsize != _ELEMENT_BYTES:
         return ()

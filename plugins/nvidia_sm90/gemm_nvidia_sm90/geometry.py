@@ -1,6 +1,7 @@
 """What follows from a configuration: threads, registers and shared memory, and whether it is legal at all.
 
-The kernel takes these sizes as macros, so they are worked out here and nowhere else.
+The kernel takes these sizes as macros, so they are worked out here and nowhere else. The top of `shape.cuh`
+defines strips, slabs, panels and stages.
 """
 
 from __future__ import annotations
@@ -12,13 +13,7 @@ from typing import Any
 
 from gemm import DType, Spec
 from gemm_kit import ceil_div, round_up, rule_checker
-from gemm_nvidia_common import (
-    SLICE_BYTES,
-    Card,
-    Panel,
-    table_bytes,
-)
-from gemm_nvidia_common import SWIZZLE_BYTES as SWIZZLE_BYTES
+from gemm_nvidia_common import SLICE_BYTES, SWIZZLE_BYTES, Card, Panel, table_bytes
 from gemm_nvidia_sm90.config import ARGUMENT_FIELDS, SWITCH_FIELDS, Config
 from gemm_nvidia_sm90.traits import PLAIN_REGISTERS, SLICE_REGISTERS, WARPGROUP_THREADS, Traits
 
@@ -32,17 +27,28 @@ MAX_CLUSTER = 8
 #: Consumer warpgroups for each height of tile.
 CONSUMERS = {64: 1, 128: 2, 192: 3, 256: 2}
 
+#: A split's inbox of up to this size lies beside the ring. A larger one takes the ring's place.
 _SMALL_INBOX_BYTES = 40 << 10
+#: In an inbox, a row has four sums of each thread of a team, and then as much padding as for four threads.
+_QUAD_BYTES, _PADDING_THREADS = 16, 4
+#: Two barriers for each stage, and one for a split.
 _BARRIER_BYTES = (2 * MAX_STAGES + 1) * 8
-_QUARTER_REGISTERS = 512  # a lane's registers in each quarter of an SM, over the warps that live there
-_STORE_REGISTERS = {"tma": 0, "vector": 16, "direct": 24}  # for each strip, to address D
-_CROWDED_REGISTERS = 80  # an epilogue that needs more has several terms or outputs
-_WGMMA_EXTRA_REGISTERS = 26
-_MENDING_REGISTERS = 100  # for `repair.cuh`
-_MOST_LINES_FOR_THREE = 192  # a loader holds half a register for each
-_LOADER_REGISTERS = 28  # beside the elements that it holds
-_MOST_READ_AHEAD = 8  # scales, each in a register
-_PRODUCER_REGISTERS = {2: 40, 3: 32}  # after setmaxnreg, by the number of consumers
+#: A lane's registers in each quarter of an SM, over all the warps that live there.
+_QUARTER_REGISTERS = 512
+#: What the producer keeps after setmaxnreg, by the number of consumers.
+_PRODUCER_REGISTERS = {2: 40, 3: 32}
+#: To address D, for each strip.
+_STORE_REGISTERS = {"tma": 0, "vector": 16, "direct": 24}
+#: An epilogue that needs more has several terms or outputs.
+_CROWDED_REGISTERS = 80
+#: What a wgmma needs beside its sums, and what `repair.cuh` needs.
+_WGMMA_EXTRA_REGISTERS, _MENDING_REGISTERS = 26, 100
+#: A thread that loads in TMA's place needs these, and up to half a register for each line of a slab.
+_LOADER_REGISTERS = 28
+#: With more lines in a slab, three warpgroups of such threads would have too few registers.
+_MOST_LINES_FOR_THREE = 192
+#: So many block scales may be read a step early, each into a register.
+_MOST_READ_AHEAD = 8
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,10 @@ class Geometry:
 
     @functools.cached_property
     def kernel(self) -> Geometry:
-        """Without what only a launch's arguments hold. Each kernel has one, which keeps its sizes."""
+        """This geometry without the fields that reach a kernel only as arguments.
+
+        All the calls of one kernel share the result, so its cached sizes are worked out once.
+        """
         fields = vars(self.config) | ARGUMENT_FIELDS
         for name in SWITCH_FIELDS:
             fields[name] = min(fields[name], 1)
@@ -104,7 +113,7 @@ class Geometry:
 
     @property
     def tile_columns(self) -> int:
-        """Of D. For a gate, each has two columns of sums."""
+        """A tile's columns of D. For a gate, each has two columns of sums."""
         return self.config.tile_n // self.traits.halves
 
     @property
@@ -136,7 +145,7 @@ class Geometry:
 
     @functools.cached_property
     def slices(self) -> int:
-        """Of each consumer."""
+        """How many slices each consumer writes for a tile, over all the epilogue's outputs."""
         return self.strips * ceil_div(self.tile_columns, self.slice_columns) * self.traits.outputs
 
     @property
@@ -150,44 +159,71 @@ class Geometry:
         height, width = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
         return ceil_div(spec.m, height), ceil_div(spec.sum_columns, width)
 
-    # Registers
+    # The registers that a consumer needs. These are estimates, set just high enough that ptxas does not
+    # spill, and the tests read its logs to check that.
 
     @property
     def sum_registers(self) -> int:
+        """A promoted sum has one more strip, for the slab that is being multiplied."""
         return (self.strips + self.traits.promoted) * self.config.tile_n // 2
 
     @property
     def _needed_registers(self) -> int:
-        held = self.config.held * SLICE_REGISTERS
-        is_vector = self.config.store == "vector" or self.traits.has_row_groups
-        for_store = max(_STORE_REGISTERS[self.traits.stores[0]], _STORE_REGISTERS["vector"] * is_vector)
-        addressing = 8 * (bool(held) + self.strips - 1) + self.strips * for_store
-        addressing += (self.strips == 2 or self.consumers == 3) * self.traits.second_strip_registers
-        if self.traits.reads_saved and not (self.traits.can_load_saved and self.config.store == "tma"):
-            # For two saved slices, a second output, and their addresses.
-            addressing += (4 + is_vector) * SLICE_REGISTERS
-        is_fused = self.traits.working_registers > PLAIN_REGISTERS
-        if self.config.stream_k:
-            addressing += 4 * is_fused + 16 * (self.strips - 1)
-        if is_fused and self.consumers == 3 and (self.config.store == "vector" or self.config.stream_k):
-            addressing += 8  # found from ptxas's logs
-        is_gate = (self.traits.halves == 2 or self.traits.reads_saved) and not self.traits.weights
-        if is_gate and self.config.store == "vector" and self.config.tile_n > 32:
-            addressing += 24 * (self.traits.working_registers > _CROWDED_REGISTERS)  # likewise
-        if self.loader_groups and self.config.persistent:
-            addressing += 8  # likewise
-        if any(self.traits.blocks):
-            by_column = self.scale_runs[1] == 1
-            addressing += self.config.tile_n // 4 if by_column else 2 * self._scales_per_slab[1]
-            addressing += 4 * (by_column or self.consumers == 3)
-        beside_sums = self.traits.working_registers + addressing
+        beside_sums = (
+            self.traits.working_registers
+            + self._output_registers
+            + self._scale_registers
+            + self._margin_registers
+        )
         if self.traits.limbs > 1:  # mending can borrow those of a run's sums
             beside_sums = max(beside_sums, _MENDING_REGISTERS - self.config.tile_n // 2)
-        return self.sum_registers + held + beside_sums
+        return self.sum_registers + self.config.held * SLICE_REGISTERS + beside_sums
+
+    @property
+    def _output_registers(self) -> int:
+        """To address D, and for a gate's gradient that reads `z_in` straight from memory."""
+        config, traits = self.config, self.traits
+        copies_out = config.store == "vector" or traits.has_row_groups  # as where an expert's tokens end
+        for_each_strip = max(_STORE_REGISTERS[traits.stores[0]], _STORE_REGISTERS["vector"] * copies_out)
+        for_second_strip = 24 if config.stream_k else 8
+        count = self.strips * for_each_strip + (self.strips - 1) * for_second_strip
+        if config.held:  # the place of the tile that is being held
+            count += 8
+        if traits.reads_saved and not (traits.can_load_saved and config.store == "tma"):
+            count += (4 + copies_out) * SLICE_REGISTERS  # two saved slices, a second output, and addresses
+        return count
+
+    @property
+    def _scale_registers(self) -> int:
+        """For the block scales of one strip in one slab."""
+        if not any(self.traits.blocks):
+            return 0
+        if self.scale_runs[1] == 1:  # each column has its own, and a thread has a quarter of the columns
+            return self.config.tile_n // 4 + 4
+        return 2 * self._scales_per_slab[1] + 4 * (self.consumers == 3)
+
+    @property
+    def _margin_registers(self) -> int:
+        """For combinations in which ptxas was seen to need more than the sum of their parts."""
+        config, traits = self.config, self.traits
+        stores_vectors, cuts_tiles = config.store == "vector", config.stream_k != 0
+        is_fused = traits.working_registers > PLAIN_REGISTERS
+        is_gate = (traits.halves == 2 or traits.reads_saved) and not traits.weights
+        is_crowded_gate = is_gate and traits.working_registers > _CROWDED_REGISTERS
+        margins = (
+            (traits.tall_tile_registers, config.tile_m >= 192),
+            (4, is_fused and cuts_tiles),
+            (8, is_fused and self.consumers == 3 and (stores_vectors or cuts_tiles)),
+            (24, is_crowded_gate and stores_vectors and config.tile_n > 32),
+            (8, config.load != "tma" and config.persistent),
+        )
+        return sum(count for count, applies in margins if applies)
+
+    # The threads, and the registers that they have.
 
     @property
     def gather_warps(self) -> int:
-        """Two give each a whole number of bundles of 32 rows, at every height of tile."""
+        """With two, each has a multiple of 32 rows to copy, at every height of tile."""
         return 2 * self.traits.gathers
 
     @property
@@ -212,10 +248,12 @@ class Geometry:
 
     @property
     def _can_trade(self) -> bool:
+        """Whether the producer hands registers to the consumers, with setmaxnreg."""
         return self.consumers > 1 and self.config.blocks_per_sm == 1 and not self.loader_groups
 
     @property
     def _most_registers(self) -> int:
+        """What a consumer has, after any trade."""
         if not self._can_trade:
             return self._even_registers
         pool = self._even_registers * (self.consumers + 1)
@@ -223,6 +261,7 @@ class Geometry:
 
     @property
     def spare_registers(self) -> int:
+        """Of a consumer. It is negative if they do not suffice."""
         # ptxas wants any one wgmma to fit in the registers that the kernel is launched with.
         beside_wgmma = self._even_registers - self.config.tile_n // 2 - _WGMMA_EXTRA_REGISTERS
         # The held slices have been written by the time that a gate's gradient takes in two saved ones.
@@ -267,10 +306,12 @@ class Geometry:
 
     @property
     def _inbox_bytes(self) -> int:
+        """Where a block receives the others' sums, as `split_sum.cuh` lays them out."""
+        if self.config.split == 1:
+            return 0
         quads = round_up(self.strips * self.config.tile_n // 8, self.config.split)
-        return (
-            quads * (self.consumers * WARPGROUP_THREADS + 4 * self.teams) * 16 if self.config.split > 1 else 0
-        )
+        team_threads = self.consumers // self.teams * WARPGROUP_THREADS
+        return self.teams * quads * (team_threads + _PADDING_THREADS) * _QUAD_BYTES
 
     @property
     def scales_offset(self) -> int:
@@ -278,6 +319,7 @@ class Geometry:
 
     @property
     def _stage_scale_bytes(self) -> int:
+        """Each operand's fp32 scales for a slab are padded to 16 bytes."""
         (of_a, of_b), halves = self._scales_per_slab, self.traits.halves
         return self.config.slabs * 4 * (round_up(of_a, 4) + halves * round_up(of_b // halves, 4))
 
@@ -337,14 +379,14 @@ class Geometry:
         )
         _require(
             self.fewest_stages <= config.stages <= self.most_stages,
-            f"stages is at least {self.fewest_stages}, and at most {self.most_stages} fit",
+            f"stages is at least {self.fewest_stages}, and at most {max(0, self.most_stages)} fit",
         )
         _require(
             self.barriers_offset <= self.shared_budget, "the tile's output does not fit in shared memory"
         )
         _require(config.parts == 1 or not config.persistent, "parts needs persistent=false")
-        held_elements = (self.a.lines + self.b.lines) // 2 * (config.load == "element")
-        _require(held_elements + _LOADER_REGISTERS <= self._even_registers, "the loaders lack registers")
+        for_elements = (self.a.lines + self.b.lines) // 2 * (config.load == "element")
+        _require(for_elements + _LOADER_REGISTERS <= self._even_registers, "the loaders lack registers")
         _require(self.loader_groups <= config.stages, f"stages is at least {self.loader_groups} here")
         _require(config.stream_k >= 0, "stream_k is at least 0")
         _require(config.stream_k == 0 or config.persistent, "stream_k needs persistent=true")

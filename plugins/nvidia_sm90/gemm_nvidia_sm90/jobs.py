@@ -11,12 +11,13 @@ from gemm_kit import Address, Struct, StructType, ceil_div, divisor, round_up
 from gemm_nvidia_common import NvidiaDevice, most_jobs
 from gemm_nvidia_sm90.geometry import Geometry
 
-#: One consumer adds up all the pieces of its rows, so more would not pay.
+#: Of one tile. A single consumer adds up all the pieces of its rows, so more would not pay.
 MOST_OWNERS = 6
 SUM_BYTES = 4
 
 _LAST_WAVE = StructType(Path(__file__).parent / "kernels" / "last_wave.cuh", "LastWave")
-#: Far from 0, which is a wiped count, and from the small numbers and fill patterns that memory tends to hold.
+#: What `piece_sum.cuh` counts from. It is far from 0, which is a wiped count, and from the small numbers
+#: and fill patterns that memory tends to hold.
 _TOKEN = 1 << 62 | secrets.randbits(62)
 _COUNT_BYTES, _ALIGNMENT = 8, 256
 

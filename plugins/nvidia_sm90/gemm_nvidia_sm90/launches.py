@@ -49,7 +49,7 @@ KERNELS = Path(__file__).parent / "kernels"
 TARGET = "sm_90a"
 _ARGUMENTS = KERNELS / "arguments.cuh"
 
-#: More than run at once on any card.
+#: More clusters than run at once on any card.
 _MOST_READERS = 1 << 10
 
 
@@ -139,7 +139,7 @@ def _product_parameters(spec: Spec, geometry: Geometry) -> dict[str, object]:
 
 
 def _shape_parameters(geometry: Geometry) -> dict[str, object]:
-    """The macros of `shape.cuh`. No size of the problem is among them."""
+    """The macros that shape the kernel. No size of the problem is among them."""
     config, traits = geometry.config, geometry.traits
     values: dict[str, object] = {
         "TILE_M": config.tile_m,
@@ -200,22 +200,21 @@ def _block_scales(product: Product) -> dict[str, Any]:
 
 
 def _inputs(product: Product, geometry: Geometry, jobs: Jobs) -> dict[str, Any]:
-    """With the number of clusters in the first wave that read the same lines of each."""
+    """The arguments for A and B."""
     spec, config = product.spec, geometry.config
     if geometry.loader_groups:
         return {
             "a": rows_argument(spec.a, geometry.a.k_major, product.addresses["a"]),
             "b": [rows_argument(spec.b.transposed(), geometry.b.k_major, product.addresses["b"])],
         }
+    # The clusters of the first wave that read the same lines share out the prefetching of them.
     rows, columns = geometry.grid(spec)
     across = min(config.band, columns if config.down else rows)
     along = min(ceil_div(jobs.clusters, across), _MOST_READERS)
-    of_a, of_b = (across, along) if config.down else (along, across)
+    a_readers, b_readers = (across, along) if config.down else (along, across)
     b, halves = half(spec, "b").transposed(), half_addresses(spec, product.addresses, "b")
     a, b = map(as_limbs, (spec.a, b)) if geometry.traits.limbs > 1 else (spec.a, b)
-    return {
-        "a": packed_input(product)
-        if spec.a.packing
-        else geometry.kernel.a.argument(a, product.addresses["a"], min(columns, of_a)),
-        "b": [geometry.kernel.b.half.argument(b, address, min(rows, of_b)) for address in halves],
-    }
+    of_b = [geometry.kernel.b.half.argument(b, address, min(rows, b_readers)) for address in halves]
+    if spec.a.packing:
+        return {"a": packed_input(product), "b": of_b}
+    return {"a": geometry.kernel.a.argument(a, product.addresses["a"], min(columns, a_readers)), "b": of_b}

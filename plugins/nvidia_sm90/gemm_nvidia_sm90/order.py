@@ -18,6 +18,10 @@ from gemm_nvidia_sm90.geometry import Geometry
 SHARING_BLOCKS = 9
 #: Over several waves, a band is about this many lines wide: a square's side, for the tiles that run at once.
 BAND_LINES = 2048
+
+# The rule for an early start has rates of its own, which are an H100's. They are set by hand and are no part
+# of the fit in `cost.py`, because the times that it is fitted to were taken under this rule.
+
 #: Bytes in a µs: out of L2 to blocks that landed at random, counting each block's loads, and out of DRAM.
 _SCATTERED_RATE, _DRAM_RATE = 12.7e6, 3e6
 #: Of one SM's tensor cores, in a µs: elements of a tile, times bytes of K.
@@ -39,18 +43,24 @@ def order_for(geometry: Geometry, spec: Spec) -> tuple[bool, int]:
 
 
 def needs_its_places(geometry: Geometry, spec: Spec) -> bool:
-    """Whether an early start would cost more than it saves: blocks then take whichever SMs fall idle."""
+    """Whether an early start would cost more than it saves.
+
+    Blocks that start early take whichever SMs fall idle, so neighbours no longer share their loads. That
+    costs time only as far as it makes L2 slower than both the tensor cores and DRAM.
+    """
     if not _is_placed_in_order(geometry, spec):
         return False
     config, line_bytes, batches = geometry.config, spec.k * spec.a.dtype.itemsize, math.prod(spec.batch)
     blocks = min(math.prod(geometry.grid(spec)) * batches, geometry.card.sm_count)
     m, n = spec.m, spec.sum_columns
-    loaded = blocks * (min(config.tile_m, m) + min(config.tile_n, n)) / _SCATTERED_RATE
+    # Each one's time for one byte of K.
+    l2 = blocks * (min(config.tile_m, m) + min(config.tile_n, n)) / _SCATTERED_RATE
     tensor, dram = config.tile_m * config.tile_n / _TENSOR_RATE, (m + n) * batches / _DRAM_RATE
-    return (loaded - max(tensor, dram)) * line_bytes / config.parts > _EARLY_GAIN
+    return (l2 - max(tensor, dram)) * line_bytes / config.parts > _EARLY_GAIN
 
 
 def _is_placed_in_order(geometry: Geometry, spec: Spec) -> bool:
+    """Whether neighbouring tiles run on neighbouring SMs."""
     is_one_wave = math.prod(geometry.grid(spec)) <= geometry.card.sm_count
     return is_one_wave and geometry.cluster_blocks == 1 and not spec.offsets
 
@@ -65,7 +75,10 @@ def _compact(rows: int, columns: int, tile_m: int, tile_n: int) -> tuple[bool, i
 
 
 def _most_lines(band: int, breadth: int, length: int, across: int, along: int) -> float:
-    """Of a group of blocks that share. `across` and `along` are a tile's sides, as the band runs."""
+    """The lines of A and B that a group of blocks which share must fetch.
+
+    D is `breadth` tiles across the band and `length` tiles along it. `across` and `along` are a tile's sides.
+    """
 
     def lines(width: int) -> float:
         steps = SHARING_BLOCKS / width

@@ -11,18 +11,25 @@ from gemm import Spec, Unsupported
 from gemm_kit import LISTED, LazyList, ceil_div
 from gemm_nvidia_common import SWIZZLE_BYTES, Card, NvidiaDevice, likely_loads, lower
 from gemm_nvidia_sm90.config import Config
-from gemm_nvidia_sm90.defaults import Fields, config_for, kernel_for, with_required
+from gemm_nvidia_sm90.defaults import PREFETCH_BYTES, Fields, config_for, kernel_for, with_required
 from gemm_nvidia_sm90.geometry import MMA_ROWS
 from gemm_nvidia_sm90.packed_geometry import PackedGeometry
 from gemm_nvidia_sm90.traits import Traits, traits_of
 
 #: In a µs: an SM's cycles, and the bytes out of DRAM, out of L2, and into one SM.
 _CYCLES, _DRAM_BYTES, _L2_BYTES, _SM_BYTES = 1700, 2.9e6, 11e6, 85e3
-#: In µs: a launch, a cluster, and writing one column of a strip.
-_LAUNCH, _CLUSTER, _COLUMN = 3.0, 0.25, 0.004
+#: In µs: a launch, a cluster, the loop over tiles, and writing one column of a strip.
+_LAUNCH, _CLUSTER, _PERSISTENCE, _COLUMN = 3.0, 0.25, 0.1, 0.004
+#: Writing takes so many times as long after a split, whose sums are exchanged first.
+_SPLIT_WRITING = 3
+#: A wgmma's cycles for each instruction that converting a pair of weights takes. A thread has four pairs.
+_CONVERTING_CYCLES = 5
 #: The cycles that a warp loses around each wgmma, unless another warp of its scheduler fills them.
 _STALL_CYCLES = 20
-_PREFETCH_BYTES = 4 << 20
+#: The share of the second slowest resource's time that the slowest does not hide.
+_UNHIDDEN = 0.1
+#: The terms of K in one wgmma.
+_MMA_K = 16
 
 
 def _tilings(tile_m: int, widths: tuple[int, ...], slabs: int, **fields: object) -> Iterator[Fields]:
@@ -30,7 +37,7 @@ def _tilings(tile_m: int, widths: tuple[int, ...], slabs: int, **fields: object)
 
 
 _NARROW = (8, 16, 32, 64)
-#: For a gate, each width of 64 or less counts tokens, and so is doubled.
+#: A gate has two columns of sums for each token, so for a gate the narrow widths are doubled.
 _CATALOGUE = (
     *(one for split in (1, 2, 4) for one in _tilings(64, _NARROW, 4, split=split)),
     *_tilings(64, (16,), 4, split=8),
@@ -48,6 +55,7 @@ _FRUGAL = tuple(_tilings(64, (64, 32, 16), 1))
 
 
 def choices(spec: Spec) -> Iterator[Fields]:
+    """The tilings of the catalogue that agree with the fields that the spec requires."""
     required = with_required(spec, {})
     for tiling in _CATALOGUE:
         fields = {"persistent": False, "cluster_m": 1, "start_early": True, **tiling}
@@ -98,7 +106,7 @@ def _kernel(traits: Traits, card: Card, fields: tuple[tuple[str, Any], ...]) -> 
 
 
 def _prefetch(kernel: PackedGeometry) -> int:
-    return _PREFETCH_BYTES // (kernel.weight_bytes * kernel.card.sm_count)
+    return PREFETCH_BYTES // (kernel.weight_bytes * kernel.card.sm_count)
 
 
 def _cost(spec: Spec, device: NvidiaDevice, kernel: PackedGeometry) -> float:
@@ -114,17 +122,19 @@ def _time(spec: Spec, device: NvidiaDevice, geometry: PackedGeometry, tokens: in
     waves = ceil_div(jobs, max(1, device.resident_clusters(blocks, 1)))
     steps = ceil_div(ceil_div(spec.k, geometry.step_k), config.split * config.parts)
 
-    wgmmas = geometry.step_k // 16 * config.tile_m // MMA_ROWS * weights.halves
-    converting = 5 * weights.instructions_per_pair + _STALL_CYCLES / geometry.consumers
+    wgmmas = geometry.step_k // _MMA_K * config.tile_m // MMA_ROWS * weights.halves
+    converting = _CONVERTING_CYCLES * weights.instructions_per_pair + _STALL_CYCLES / geometry.consumers
     tensor = geometry.tile_columns / 2
     token_bytes = config.slabs * min(tokens, geometry.tile_columns) * SWIZZLE_BYTES
     loaded = geometry.weight_bytes + token_bytes / config.cluster_m
     step = max(wgmmas * math.hypot(converting, tensor) / _CYCLES, loaded / _SM_BYTES)
 
-    writing = _COLUMN * config.tile_n * geometry.strips * (3 if config.split > 1 else 1)
+    writing = _COLUMN * config.tile_n * geometry.strips * (_SPLIT_WRITING if config.split > 1 else 1)
     restarts = 0 if config.persistent else _LAUNCH / 2 * (waves - 1)
     on_chip = waves * (steps * step + writing) + restarts
     assert spec.b.packing
     dram = matrices * spec.b.packing.nbytes * (1 + bool(spec.b_up)) / _DRAM_BYTES
-    slowest = sorted((on_chip, dram, jobs * blocks * steps * loaded / _L2_BYTES))
-    return _LAUNCH + _CLUSTER * (blocks > 1) + 0.1 * config.persistent + slowest[-1] + 0.1 * slowest[-2]
+    l2 = jobs * blocks * steps * loaded / _L2_BYTES
+    _, second, slowest = sorted((on_chip, dram, l2))
+    start = _LAUNCH + _CLUSTER * (blocks > 1) + _PERSISTENCE * config.persistent
+    return start + slowest + _UNHIDDEN * second

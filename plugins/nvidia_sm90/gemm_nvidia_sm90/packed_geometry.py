@@ -12,7 +12,7 @@ from gemm_nvidia_sm90.geometry import CONSUMERS, MMA_ROWS, Geometry
 from gemm_nvidia_sm90.traits import Traits
 
 _SWIZZLE_PERIOD = 8 * SWIZZLE_BYTES
-#: A round's fragments for a whole slab, and what converting them takes beside.
+#: A slab of converted weights, and the further registers that converting them takes.
 _ROUND_REGISTERS, _CONVERTING_REGISTERS = 16, 12
 
 
@@ -28,12 +28,13 @@ class PackedGeometry(Geometry):
 
     @property
     def teams(self) -> int:
-        """One warp on each scheduler could not convert as fast as DRAM delivers."""
+        """A lone consumer has one warp on each scheduler, which cannot convert as fast as DRAM delivers."""
         config = self.config
         return 2 if config.tile_m == MMA_ROWS and config.split > 1 and config.slabs == 4 else 1
 
     @property
     def a(self) -> Panel:
+        """The weights come by bulk copies, and have no panel."""
         return replace(super().a, needed=0)
 
     @property
@@ -48,7 +49,7 @@ class PackedGeometry(Geometry):
 
     @property
     def stage_bytes(self) -> int:
-        """A spent stage may be asked to hold a slice of the output."""
+        """At least a slice, because a block with no staging buffers writes its output through the ring."""
         return max(super().stage_bytes + self.weight_bytes, SLICE_BYTES)
 
     @property
@@ -57,7 +58,7 @@ class PackedGeometry(Geometry):
         fragments = _ROUND_REGISTERS * min(2, sides * slabs)
         unconverted = self.strips * self.weights.strip_pieces * self.weights.registers(slabs)
         converting = fragments + unconverted + _CONVERTING_REGISTERS
-        # The mainloop can borrow the epilogue's. The plainest tile counts on that, so as always to be legal.
+        # The mainloop can borrow the epilogue's. The plainest tiles count on that, so that one is legal.
         borrowed = self.traits.working_registers // 2 if self.consumers == 1 and slabs == 1 else 0
         return super()._needed_registers + max(0, converting - borrowed)
 

@@ -12,6 +12,7 @@ from gemm_nvidia_common import (
     LIMBS,
     SLICE_BYTES,
     SWIZZLE_BYTES,
+    Store,
     Weights,
     is_true_fp32,
     output_order,
@@ -19,7 +20,6 @@ from gemm_nvidia_common import (
     storable_order,
     table_entries,
 )
-from gemm_nvidia_sm90.config import Store
 
 WARPGROUP_THREADS = 128
 SLICE_REGISTERS = SLICE_BYTES // WARPGROUP_THREADS // 4
@@ -28,13 +28,14 @@ PLAIN_REGISTERS = 28  # beside the sums, with no epilogue
 
 @dataclass(frozen=True)
 class Traits:
-    """All that a kernel's shape depends on in the product that it sees."""
+    """Products with equal traits share their kernels' shapes, whatever their sizes."""
 
     a_type: DType
     b_type: DType
     output: DType
     a_k_major: bool
     b_k_major: bool
+    #: Whether the tensor cores sum only a short run of K at a time, which is then added in fp32.
     promoted: bool
     #: D's order if it has one, and the paths that can write it, fastest first.
     d_order: Order | None
@@ -45,8 +46,8 @@ class Traits:
     blocks: tuple[tuple[int, int] | None, ...] = (None, None)
     #: The room in the table of a grouped product's experts.
     most_experts: int = 0
-    #: What the epilogue needs beyond `working_registers` in a consumer of two strips, or in one of three.
-    second_strip_registers: int = 0
+    #: What the epilogue needs beyond `working_registers` in a tile of 192 or 256 rows.
+    tall_tile_registers: int = 0
     #: The sums behind each element, which are 2 for a gate, and the matrices that the epilogue writes.
     halves: int = 1
     outputs: int = 1
@@ -92,7 +93,7 @@ def traits_of(spec: Spec, swapped: bool) -> Traits:
         working_registers=_working_registers(spec),
         blocks=tuple(block and (block[0], block[1] // SWIZZLE_BYTES) for block in blocks),
         most_experts=table_entries(spec),
-        second_strip_registers=_second_strip_registers(spec),
+        tall_tile_registers=_tall_tile_registers(spec),
         halves=spec.halves,
         outputs=len(spec.epilogue.outputs),
         reads_saved=bool(spec.z_in),
@@ -113,30 +114,38 @@ def _is_read_in(order: Order, operand: Operand) -> bool:
 
 
 def _is_saved_like_d(spec: Spec) -> bool:
+    """Whether `z_in` can be loaded in slices that match those of D."""
     if not spec.z_in or spec.z_in.dtype.itemsize != 2 or storable_order(half(spec, "z_in")) != "r":
         return False
-    if any(term and term.layout.strides[-1] for term in terms(spec).values()):  # which would spill beside it
+    if any(term and term.layout.strides[-1] for term in terms(spec).values()):  # these would spill beside it
         return False
     return spec.z_in.layout.unbroadcast().shape == spec.d.layout.unbroadcast().shape
 
 
 def _working_registers(spec: Spec) -> int:
-    """Enough that ptxas does not spill. A term costs most when each column has its own value."""
-    vectors = [term for slot, term in terms(spec).items() if term and slot != "c"]
-    for_terms = sum(12 * spec.halves if term.layout.strides[-1] else 2 for term in vectors)
+    """Enough that ptxas does not spill."""
     converts = spec.a.dtype is DType.int8 and spec.d.dtype is not DType.int32
-    if all(terms(spec).values()):  # which leaves just enough for an activation that calls one function
-        for_terms += 12 * (len(spec.epilogue.functions) > 1)
-    if len(vectors) > 1 and "tma" not in shared_store_paths(spec):  # threads address D too
-        for_terms += 16
-    for_terms += 32 * spec.halves * bool(spec.c)
-    if for_terms:  # they stay loaded until every output of a place has been rounded
-        for_terms += SLICE_REGISTERS * (len(spec.epilogue.outputs) - 1)
-    return PLAIN_REGISTERS + for_terms + 8 * (bool(spec.activation) + converts)
+    return PLAIN_REGISTERS + _term_registers(spec) + 8 * (bool(spec.activation) + converts)
 
 
-def _second_strip_registers(spec: Spec) -> int:
-    """Found from ptxas's logs: a sigmoid on 32-bit outputs, and c with two vectors, spill without these."""
+def _term_registers(spec: Spec) -> int:
+    """For c, and for the vectors: the bias and the scales. A vector costs most if it runs along the row."""
+    vectors = [term for slot, term in terms(spec).items() if term and slot != "c"]
+    if not vectors and not spec.c:
+        return 0
+    count = sum(12 * spec.halves if vector.layout.strides[-1] else 2 for vector in vectors)
+    if spec.c:
+        count += 32 * spec.halves
+    if all(terms(spec).values()) and len(spec.epilogue.functions) > 1:
+        count += 12  # beside every term, there is just enough for an activation that calls one function
+    if len(vectors) > 1 and "tma" not in shared_store_paths(spec):
+        count += 16  # threads address D too
+    # The terms stay loaded until every output has been rounded.
+    return count + SLICE_REGISTERS * (len(spec.epilogue.outputs) - 1)
+
+
+def _tall_tile_registers(spec: Spec) -> int:
+    """By ptxas's logs, these three kinds of epilogue spill without them."""
     has_wide_sigmoid = sigmoid in spec.epilogue.functions and spec.d.dtype.itemsize == 4
     has_many_terms = bool(spec.c) and sum(map(bool, terms(spec).values())) > 2
     has_gated_terms = spec.halves == 2 and any(terms(spec).values())

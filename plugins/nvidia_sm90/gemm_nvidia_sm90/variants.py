@@ -8,8 +8,8 @@ from typing import Any
 from gemm import DType, Spec
 from gemm.contract import Variant
 from gemm_kit import variants_sharing
-from gemm_nvidia_common import WEIGHT_RECIPES, Lowered
-from gemm_nvidia_sm90.geometry import SWIZZLE_BYTES, Geometry
+from gemm_nvidia_common import SWIZZLE_BYTES, WEIGHT_RECIPES, Lowered
+from gemm_nvidia_sm90.geometry import Geometry
 
 _BASE: dict[str, Any] = {
     "swap": False,

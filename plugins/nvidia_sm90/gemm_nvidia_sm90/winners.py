@@ -1,4 +1,4 @@
-"""The best tiling for each M of one layer. The cost model is asked about a run of them at once."""
+"""The best tiling, or winner, for each M of one layer. The cost model is asked about a run of Ms at once."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ Estimates = Callable[[Array], tuple[list[Tiling], Work, Array]]
 
 
 def modelled_rows(m: int) -> int:
+    """The M that the cost model is asked about in place of this one."""
     return round_up(m, _step(m))
 
 

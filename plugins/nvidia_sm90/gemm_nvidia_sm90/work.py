@@ -54,7 +54,7 @@ def _box_alignment(panel: Panel) -> int:
 
 
 class Kernels(NamedTuple):
-    """What the cost model knows of them, whatever the sizes."""
+    """What the cost model knows of some kernels, whatever the sizes."""
 
     #: As in `Tiling`.
     swap: Array
@@ -101,30 +101,43 @@ class Kernels(NamedTuple):
 
     @classmethod
     def of(cls, kernels: Mapping[Tiling, Geometry], device: NvidiaDevice) -> Kernels:
-        rows = [
-            (
-                *tiling,
-                *(g.cluster_blocks, device.resident_clusters(g.cluster_blocks, 1)),
-                *(g.step_k, g.config.slabs * g.traits.limbs, g.config.stages),
-                LIMB_PRODUCTS / g.traits.limbs if g.traits.limbs > 1 else 1,
-                *(g.a.lines, g.b.lines, g.a.k_major, g.b.k_major),
-                *(_box_alignment(g.a), _box_alignment(g.b)),
-                *(g.traits.a_type.itemsize * g.traits.limbs, g.loader_groups, g.config.load == "element"),
-                g.traits.output.itemsize * g.traits.outputs / g.traits.halves,
-                *(g.strips, g.traits.promoted, g.scale_runs[1] == 1),
-                *(
-                    g.config.store == "direct",
-                    g.config.store == "vector",
-                    g.traits.d_order == "c",
-                    1 - (g.config.store == "tma") * g.config.held / g.slices,
-                ),
-            )
-            for tiling, g in kernels.items()
-        ]
-        return cls(*np.array(rows, float).reshape(-1, len(cls._fields)).T.copy())
+        rows = [tiling._asdict() | _facts(geometry, device) for tiling, geometry in kernels.items()]
+        return cls(*(np.array([row[name] for row in rows], float) for name in cls._fields))
+
+
+def _facts(geometry: Geometry, device: NvidiaDevice) -> dict[str, float]:
+    """One kernel's element of each field of `Kernels`, apart from those of its tiling."""
+    config, traits = geometry.config, geometry.traits
+    return {
+        "cluster_blocks": geometry.cluster_blocks,
+        "resident": device.resident_clusters(geometry.cluster_blocks, 1),
+        "step_k": geometry.step_k,
+        "step_slabs": config.slabs * traits.limbs,
+        "stages": config.stages,
+        "passes": LIMB_PRODUCTS / traits.limbs if traits.limbs > 1 else 1,
+        "a_lines": geometry.a.lines,
+        "b_lines": geometry.b.lines,
+        "a_k_major": geometry.a.k_major,
+        "b_k_major": geometry.b.k_major,
+        "a_alignment": _box_alignment(geometry.a),
+        "b_alignment": _box_alignment(geometry.b),
+        "input_bytes": traits.a_type.itemsize * traits.limbs,
+        "loader_groups": geometry.loader_groups,
+        "loads_elements": config.load == "element",
+        "output_bytes": traits.output.itemsize * traits.outputs / traits.halves,
+        "strips": geometry.strips,
+        "promoted": traits.promoted,
+        "has_column_scales": geometry.scale_runs[1] == 1,
+        "stores_directly": config.store == "direct",
+        "stores_vectors": config.store == "vector",
+        "transposes": traits.d_order == "c",
+        "unheld": 1 - (config.store == "tma") * config.held / geometry.slices,
+    }
 
 
 class Work(NamedTuple):
+    """What the cost model knows of the same kernels, for one product."""
+
     #: The kernel's own M and N, and its clusters' tiles, down and across.
     m: Array
     n: Array
@@ -174,7 +187,10 @@ class Work(NamedTuple):
         inputs, outputs = (sizes.m + sizes.n) * sizes.k * sizes.batches, sizes.m * sizes.n * sizes.batches
         of_a, of_b = sizes.alignments
         return cls(
-            *(m, n, rows, columns),
+            m=m,
+            n=n,
+            rows=rows,
+            columns=columns,
             a_alignment=np.minimum(np.where(kernels.swap, of_b, of_a), kernels.a_alignment),
             b_alignment=np.minimum(np.where(kernels.swap, of_a, of_b), kernels.b_alignment),
             parts=parts,
@@ -192,7 +208,7 @@ class Work(NamedTuple):
 
 
 def _even_pieces(tiles: Array, resident: Array, steps: Array) -> Array:
-    """The length of piece at which the last wave's owners and helpers finish together."""
+    """The length of piece at which the owners and helpers of `last_wave.cuh` finish together."""
     # Each further piece of a tile is another to add up.
     most_owners = min(max(math.isqrt(int(steps.max(initial=0)) // 2), 1), MOST_OWNERS)
     owners = np.minimum(resident // tiles, most_owners)
