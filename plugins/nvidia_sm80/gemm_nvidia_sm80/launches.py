@@ -119,7 +119,6 @@ def _parameters(spec: Spec, geometry: Geometry) -> dict[str, object]:
         "STAGE_BYTES": geometry.stage_bytes,
         "STAGE_SCALE_BYTES": geometry.stage_scale_bytes,
         "B_RUN": geometry.column_run,
-        "SHARED_BYTES": geometry.table_offset,
         "BLOCKS_PER_SM": config.blocks_per_sm,
         "PACKED": int(bool(traits.weights)),
         "IN_LIMBS": int(config.limbs),

@@ -21,7 +21,7 @@
 #include "producer.cuh"
 #include "writer.cuh"
 
-// Only a block's own writes are published: the cluster's barrier is relaxed.
+// A barrier for the whole cluster. It is relaxed between blocks, so a write is published only within its own block.
 INLINE void meet() {
   __syncthreads();
   if constexpr (cluster_blocks > 1) ptx::cluster_arrive(), ptx::cluster_wait();

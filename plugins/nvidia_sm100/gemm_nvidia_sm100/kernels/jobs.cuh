@@ -31,7 +31,7 @@ INLINE int cancelled_block(SharedAddress response) {
 
 }  // namespace ptx
 
-// Who plays a role: one thread, or a whole warp.
+// Who reads the responses for a role: one thread, or a whole warp.
 enum class Reader { thread, warp };
 
 class Jobs {

@@ -2,11 +2,14 @@
 #pragma once
 #include "atoms.cuh"
 
-// The types, the orders and the shape of the pair's MMA.
-constexpr u32 sum_and_scale_types = block_scaled ? !GEMM_NVFP4 << 23 : (is_same<Sum, int32> ? 2 : 1) << 4;
-constexpr u32 instruction_descriptor = sum_and_scale_types | GEMM_A_FORMAT << 7 | GEMM_B_FORMAT << 10 |
-                                       !PanelA::k_major << 15 | !PanelB::k_major << 16 | tile_n / 8 << 17 |
-                                       members * tile_m / 16 << 24;
+// The instruction descriptor of tcgen05.mma, for the whole pair. A block-scaled MMA gives its scales' type in place of
+// its sums'.
+constexpr u32 sum_format = is_same<Sum, int32> ? 2 : 1;  // s32 or f32
+constexpr u32 scale_format = GEMM_NVFP4 ? 0 : 1;         // ue4m3 or ue8m0
+constexpr u32 instruction_descriptor = (block_scaled ? scale_format << 23 : sum_format << 4) |
+                                       GEMM_A_FORMAT << 7 | GEMM_B_FORMAT << 10 |
+                                       !PanelA::k_major << 15 | !PanelB::k_major << 16 |
+                                       (tile_n / 8) << 17 | (members * tile_m / 16) << 24;
 
 class Multiplier {
  public:
@@ -47,7 +50,8 @@ class Multiplier {
     accumulators.advance();
   }
 
-  // Each run has an accumulator of its own, and starts in the stage in which the one before it ends.
+  // A step of true fp32, as `limbs.cuh` lays it out. Each of its two runs has an accumulator of its own, and the second
+  // starts in the stage in which the first ends.
   INLINE void multiply_limbs() {
     ring.wait_until_full_bounded();
     for_each_index<0, 2>([&]<int run>() {

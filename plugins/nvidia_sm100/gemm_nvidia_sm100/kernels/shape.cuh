@@ -1,4 +1,4 @@
-// The kernel's compile-time shape. `geometry.py` works out every size, and passes them in as macros.
+// The kernel's compile-time shape. `geometry.py` works out every size, and `launches.py` passes them as macros.
 #pragma once
 #include "experts.cuh"
 #include "k_ranges.cuh"
@@ -25,7 +25,8 @@ constexpr int limbs = GEMM_LIMBS;
 // Whether A and B are packed, with 8-bit scales that the tensor cores apply.
 constexpr bool block_scaled = GEMM_ATOMS > 0;
 
-// A block has `tile_m` rows of A and of D. The members of a pair lie one above the other, and each holds half of B.
+// A block has `tile_m` rows of A and of D. The members are the blocks that share an MMA: one, or the two of a pair,
+// which lie one above the other, and each hold half of B.
 constexpr int members = GEMM_MEMBERS;
 constexpr int tile_m = 128, tile_n = GEMM_TILE_N;
 // A gate's half of the sums, and then the up half, cover the same columns of D. In a pair, each member holds one.
@@ -36,7 +37,7 @@ constexpr int cluster_blocks = cluster_m * cluster_n * split;
 constexpr int pairs_m = cluster_m / members;
 static_assert(pairs_m * members == cluster_m);
 
-constexpr int token_stride = tile_m * cluster_m;
+constexpr int token_stride = tile_m * cluster_m;  // of experts: the tokens of one cluster's tile
 static_assert(!has_table || (split == 1 && !tokens_along_n && !block_scaled));
 
 using PanelA = Panel<GEMM_A_ELEMENT, GEMM_A_LINES, GEMM_A_K_MAJOR, cluster_n, 0>;
@@ -44,7 +45,7 @@ using PanelB = Panel<GEMM_B_ELEMENT, GEMM_B_LINES, GEMM_B_K_MAJOR, pairs_m, Pane
 static_assert(PanelA::slab_k == PanelB::slab_k, "an MMA takes both panels as they lie");
 constexpr int stages = GEMM_STAGES, stage_bytes = PanelA::bytes + PanelB::bytes;
 constexpr int step_mmas = swizzle_bytes / mma_k_bytes;
-constexpr int commits_per_stage = pairs_m + cluster_n - 1;
+constexpr int commits_per_stage = pairs_m + cluster_n - 1;  // one from each pair that a block loads for
 
 // Tensor memory: one accumulator is written out while another is summed into.
 constexpr int accumulator_count = GEMM_ACCUMULATORS, allocated_columns = GEMM_ALLOCATED_COLUMNS;
@@ -117,6 +118,7 @@ struct Rank {
   INLINE u16 feeding_pair() const { return (sharing_a() | sharing_b()) * every(1, members); }
 
  private:
+  // A mask of `count` bits, `spacing` apart.
   static constexpr u32 every(int spacing, int count) { return ((1 << spacing * count) - 1) / ((1 << spacing) - 1); }
 };
 

@@ -5,7 +5,7 @@
 // lane << 16 | column.
 using TensorAddress = u32;
 constexpr int tensor_lane = 1 << 16;
-constexpr int row_run = 16;  // columns
+constexpr int row_run = 16;  // the columns that `load_tensor_rows` and `store_tensor_rows` move
 
 // Where a block-scaled MMA finds its scales: the columns of A's and of B's, and the first byte of each cell.
 struct MmaScales {
@@ -37,6 +37,7 @@ INLINE void mma(TensorAddress sums, u64 a, u64 b, u32 instruction, bool accumula
                ::"r"(sums), "l"(a), "l"(b), "r"(instruction), "r"(u32(accumulate)) : "memory");
 }
 
+// The same with block scales. Their first byte goes into the descriptor twice, for A and for B.
 INLINE void mma(TensorAddress sums, u64 a, u64 b, u32 instruction, bool accumulate, MmaScales scales) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0;"
                " tcgen05.mma" GEMM_GROUP ".kind::" GEMM_QUOTE(GEMM_KIND) " [%0], %1, %2, %3, [%5], [%6], p; }"

@@ -27,7 +27,7 @@ class Writer {
     if constexpr (split > 1) split_sum.sum_and_write(arguments.epilogue, tile, warp);
   }
 
-  // The share of the block with this index in the grid, which may have been cancelled in favour of this one.
+  // Zeroes one block's share of the rows that are in no group. That block may be one whose job this one has taken.
   INLINE void clear_unused_tokens(u32 block) const {
     if constexpr (grouped) {
       arguments.experts.clear_unused_tokens(arguments.epilogue, i64(block) * writer_warps + warp,

@@ -29,7 +29,8 @@ template <class Panel> class PanelCopier {
     if constexpr (is_chained) place = ptx::opaque(place), patch_gap = ptx::opaque(patch_rows * pitch);
   }
 
-  // The step that is `ahead` of the first, of which `depth` elements lie inside K. `shift` is added to each address.
+  // Copies the step that is `ahead` of the first, of which `depth` elements lie inside K.
+  // `shift` is added to each global address, to reach a gate's up half.
   INLINE void copy_ragged(SharedAddress stage, int ahead, int depth, i64 shift = 0) const {
     if (!has_share()) return;
     const int k_left = depth - own_k();
@@ -38,7 +39,7 @@ template <class Panel> class PanelCopier {
     for (int copy = 0; copy < copies; ++copy) {
       const int elements = down(copy) < rows_left ? length - right(copy) / element_bytes : 0;
       ptx::copy_async<size>(to(stage, copy), source(copy) + shift + ahead * step_bytes(),
-                      min(max(elements, 0), size / element_bytes) * element_bytes);
+                            min(max(elements, 0), size / element_bytes) * element_bytes);
     }
   }
 
@@ -58,8 +59,8 @@ template <class Panel> class PanelCopier {
   u32 place;
   const u8* from;
   int lines_left;
-  // A turned panel has four times the copies. Left to itself, ptxas works out both addresses of each from nothing.
-  // Only in layout rr is its own way the faster.
+  // A turned panel has four times the copies. Left to itself, ptxas works out both addresses of each from nothing,
+  // which is faster only if A alone is turned. Otherwise the addresses are chained: each is the last one plus a gap.
   static constexpr bool is_chained = size < vector_bytes && PanelB::k_major;
   i64 patch_gap;
   const u8* cursor;
@@ -112,6 +113,7 @@ class CopierB {
 };
 #endif
 
+// One thread's share of a whole stage.
 class Copier {
  public:
   INLINE Copier(const Arguments& arguments, const Tile& tile, KRange range)

@@ -5,8 +5,8 @@
 constexpr int lanes_m = GEMM_LANES_M, lanes_n = warp_threads / lanes_m;
 
 // A lane's lines of one operand, for two values of k: the one being multiplied, and the next. They come in runs of
-// four, and the runs of neighbouring lanes lie side by side. With two panels, the second follows the first, and gives
-// the second half of the lines.
+// four, and the runs of neighbouring lanes lie side by side. A gate's B has two panels, one after the other, and
+// each gives half of the lines.
 template <class Panel, int count, int lanes, int panels = 1> class FmaFragments {
  public:
   float values[2][count];
@@ -48,6 +48,9 @@ class Core {
   INLINE static int lane_row() { return z_curve(ptx::lane(), lanes_m); }
   INLINE static int lane_column() { return 4 * z_curve(ptx::lane() % 16 / 2 | ptx::lane() & 16, lanes_n); }
   template <int row, int pair> INLINE const Sum* two() const { return &sums[row][2 * pair]; }
+
+  INLINE explicit Core(const Arguments&) {}
+  INLINE void finish(const Arguments&) {}
 
   template <int k> INLINE void load(SharedAddress stage) { a.load<k>(stage), b.load<k>(stage); }
 

@@ -1,5 +1,5 @@
-// The Ampere GEMM. Every warp of a block both loads and multiplies. A `Core` is the warp's way of multiplying: on
-// the tensor cores, or with FMA instructions for true FP32.
+// The Ampere GEMM. Every warp of a block both loads and multiplies. It multiplies on the tensor cores, or with FMA
+// instructions for true FP32, as `core.cuh` describes.
 //
 // A step of K fills one stage of a ring, and is multiplied in slices. Three things are in flight at once: the copies
 // for later steps, the fragments of the next slice, and the products of this one. There is one barrier in each step,
@@ -48,7 +48,6 @@ INLINE void multiply_tile(Core& core, Copier& copier, int steps) {
 
 // With experts as rows, the grid has a block for each tile that any offsets could make, and some find none.
 INLINE bool find_job(const Arguments& arguments) {
-  constexpr int warps = warps_m * warps_n;
   const int warp = ptx::warp();
   ptx::wait_for_previous_grid();
   if (warp == 0) arguments.experts.write_table<tile_m>();
@@ -66,19 +65,11 @@ void GEMM_KERNEL(const __grid_constant__ Arguments arguments) {
   }
   const KRange range = Tile(arguments).range(arguments);
   Copier copier(arguments, Tile(arguments), range);
-#if GEMM_PACKED
   Core core(arguments);
-#else
-  Core core;
-#endif
   ptx::wait_for_previous_grid();
   start_ring(copier);
   ptx::let_next_grid_start();
   multiply_tile(core, copier, range.steps);
-#if GEMM_PACKED
-  core.finish();
-#elif GEMM_IN_LIMBS
-  core.mend(arguments, Tile(arguments));
-#endif
+  core.finish(arguments);
   write_tile(arguments.epilogue, core, Tile(arguments));
 }

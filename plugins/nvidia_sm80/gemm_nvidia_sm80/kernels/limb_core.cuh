@@ -1,8 +1,10 @@
 // A warp's tile in true fp32, on the tensor cores. The ring holds fp32, as for TF32, and each warp splits its own
 // fragments into the limbs of `limbs.cuh`, so there is no launch ahead and no scratch memory.
 //
-// A slice is 16 terms, and is a run by itself. A lane's pairs of terms are 4 apart, in A and in B alike.
+// A slice is 16 terms. The tensor cores sum each slice afresh, and it is then added in fp32. A lane's pairs of terms
+// are 4 apart, in A and in B alike.
 #pragma once
+#include "mma_fragments.cuh"
 #include "repair.cuh"
 
 // Sixteen lines of a slice, as `ptx::mma` takes them.
@@ -24,6 +26,8 @@ class Core : public MmaSums {
  public:
   static constexpr int slices = step_k / (2 * slice_k), copying_slices = slices - 1;
   static_assert(slices == 2 && halves == 1);
+
+  INLINE explicit Core(const Arguments&) {}
 
   template <int slice> INLINE void load(SharedAddress stage) {
     for_each_index<2 * slice, 2 * slice + 2>([&]<int half>() { a[slice].load<half>(stage), b[slice].load<half>(stage); });
@@ -47,7 +51,9 @@ class Core : public MmaSums {
     });
   }
 
-  INLINE void mend(const Arguments& arguments, const Tile& tile) {
+  // Works out again, from the original A and B, any sum whose limbs overflowed.
+  INLINE void finish(const Arguments& arguments) {
+    const Tile tile(arguments);
     const KRange range = tile.range(arguments);
     const Terms terms{range.first * step_k, min((range.first + range.steps) * step_k, arguments.k)};
     using Own = Repair<blocks_m, blocks_n, 16>;

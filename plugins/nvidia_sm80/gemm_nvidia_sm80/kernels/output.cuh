@@ -2,11 +2,7 @@
 // `row_of` and `column_of` from its first. The lanes of a warp stand in `lane_rows` rows, `lane_row_spacing` apart.
 // For a gate, the lane's next `Core::pairs` pairs are the same columns of the up half.
 #pragma once
-#if GEMM_TENSOR_CORES
-#include "tensor_core.cuh"
-#else
-#include "fma_core.cuh"
-#endif
+#include "core.cuh"
 
 // Passes one row from each lane through shared memory, so that the warp stores whole lines in 16-byte vectors.
 class Staging {
@@ -39,7 +35,8 @@ class Staging {
   static constexpr int line_vectors = warp_columns * output_bytes / vector_bytes;
   static constexpr int vectors = Core::lane_rows * line_vectors;
   static constexpr int pitch = (warp_columns + 8) * output_bytes;  // the padding spreads the lanes' rows over the banks
-  static_assert(!GEMM_STAGED || line_vectors <= warp_threads && warps_m * warps_n * 8 * pitch <= GEMM_SHARED_BYTES);
+  static_assert(!GEMM_STAGED || line_vectors <= warp_threads);
+  static_assert(!GEMM_STAGED || warps * Core::lane_rows * pitch <= GEMM_TABLE_OFFSET);
 
   const SharedAddress buffer = shared_base() + threadIdx.x / warp_threads * Core::lane_rows * pitch;
 };

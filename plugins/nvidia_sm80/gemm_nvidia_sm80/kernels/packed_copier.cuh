@@ -1,4 +1,5 @@
 // Filling the ring with packed weights, which are the kernel's B. Their pieces follow a stage's panel of A.
+// `weights.cuh` says what strips, slabs and pieces are.
 #pragma once
 #include "ptx/copies.cuh"
 #include "shape.cuh"
@@ -6,7 +7,7 @@
 // Each piece has one warp, or a few. A step is one slab, and K is padded, so no step is ragged.
 class PackedCopier {
  public:
-  static constexpr int copies = ceil_div(tile_pieces, warps_m * warps_n);
+  static constexpr int copies = ceil_div(tile_pieces, warps);
 
   INLINE PackedCopier(const Arguments& arguments, const Tile& tile, KRange range) : input(arguments.b), slab(range.first) {
     for_each_index<0, copies>([&]<int copy>() {
@@ -28,7 +29,7 @@ class PackedCopier {
   INLINE void stop() { is_stopped = true; }
 
  private:
-  static constexpr int piece_threads = larger(1, warps_m * warps_n / tile_pieces) * warp_threads;
+  static constexpr int piece_threads = larger(1, warps / tile_pieces) * warp_threads;
 
   const PackedInput& input;
   const u8* matrices[copies];

@@ -1,4 +1,5 @@
-// It stands in for B's `MmaFragments` when the weights are packed. A step's first slice reads the codes of all.
+// This stands in for B's `MmaFragments` when the weights are packed. A step's first slice reads the whole step's codes,
+// and each slice converts its own.
 #pragma once
 #include "fragments.cuh"
 #include "shape.cuh"
@@ -9,7 +10,7 @@ class PackedFragments {
  public:
   u32 words[2][blocks][4];
 
-  INLINE PackedFragments(const Arguments& arguments)
+  INLINE explicit PackedFragments(const Arguments& arguments)
       : tile_column(block_rows > 1 ? Tile(arguments).column : 0), up_row(arguments.b.half[halves - 1].first_row) {}
 
   template <int slice> INLINE void load(SharedAddress stage) {

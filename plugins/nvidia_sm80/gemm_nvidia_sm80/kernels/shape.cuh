@@ -1,4 +1,4 @@
-// The kernel's compile-time shape. `geometry.py` works out every size, and passes them in as macros.
+// The tiled kernel's compile-time shape. `geometry.py` works out every size, and `launches.py` passes them as macros.
 #pragma once
 #include "epilogue.cuh"
 #include "experts.cuh"
@@ -11,17 +11,17 @@ using Sum = GEMM_SUM;
 
 constexpr bool on_tensor_cores = GEMM_TENSOR_CORES;
 constexpr int tile_m = GEMM_TILE_M, tile_n = GEMM_TILE_N;
-constexpr int warps_m = GEMM_WARPS_M, warps_n = GEMM_WARPS_N;
+constexpr int warps_m = GEMM_WARPS_M, warps_n = GEMM_WARPS_N, warps = warps_m * warps_n;
 constexpr int warp_m = tile_m / warps_m, warp_n = tile_n / warps_n;
 // For a gate, a block and each warp have both halves of their columns of D. Each half of B has a panel of its own.
 constexpr int tile_columns = tile_n / halves, warp_columns = warp_n / halves;
-constexpr int threads = warps_m * warps_n * warp_threads;
+constexpr int threads = warps * warp_threads;
 constexpr int step_k = GEMM_STEP_K;
 constexpr int stages = GEMM_STAGES;
 constexpr int bank_row_bytes = 128;  // once across the banks of shared memory
 
-// One operand's part of a stage. A line is a row of A or a column of B. A row of the panel is contiguous in global
-// memory: one line if the operand is K-major, and otherwise one k.
+// A panel is one operand's part of a stage. A line is a row of A or a column of B. A row of the panel is
+// contiguous in global memory: one line if the operand is K-major, and otherwise one k.
 template <class ElementType, int line_count, bool is_k_major> struct PanelShape {
   using Element = ElementType;
   static constexpr int element_bytes = sizeof(Element);
@@ -35,6 +35,7 @@ template <class ElementType, int line_count, bool is_k_major> struct PanelShape 
 template <class Shape, int offset> struct SwizzledPanel : Shape {
   static constexpr int copy_bytes = vector_bytes;
   static constexpr int bytes = Shape::rows * Shape::row_bytes;
+  // The swizzle exchanges pieces of `unit` bytes, within each `span` bytes of a row.
   static constexpr int unit = Shape::element_bytes == 8 ? 2 * vector_bytes : vector_bytes;
   static constexpr int span = smaller(Shape::row_bytes, bank_row_bytes);
 

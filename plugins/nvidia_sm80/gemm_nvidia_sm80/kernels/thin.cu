@@ -42,10 +42,10 @@ struct Arguments {
 
 // Where a thread stands in its block. Neighbours read neighbouring runs.
 struct Place {
-  int team, teams;
-  int k_rank, line_rank;
-  int lane_mask;      // the bits of a lane's number that change within a team
-  int share, shares;  // which of its team's warps it is in
+  int team, teams;        // the threads of a team, and the teams of a block
+  int k_rank, line_rank;  // which of its team's threads it is, and which team is its own
+  int lane_mask;          // the bits of a lane's number that change within a team
+  int share, shares;      // which of its team's warps it is in
 
   INLINE explicit Place(int team_bits) : team(1 << team_bits), teams(threads >> team_bits) {
     const int thread = threadIdx.x, team_number_bits = __ffs(threads) - 1 - team_bits;
