@@ -94,10 +94,8 @@ class Sm80(NvidiaBackend):
             return SPECIALISTS[config.kernel].design(spec, config, device.card)
         geometry = geometry_for(spec, device.card, vars(config))
         lowered = lowered_for(spec, config)
-        tile, at_once = (
-            (config.tile_m, config.tile_n, geometry.step_k),
-            device.card.sm_count * config.blocks_per_sm,
-        )
+        tile = (config.tile_m, config.tile_n, geometry.step_k)
+        at_once = device.card.sm_count * config.blocks_per_sm
         return Design(
             name_of(lowered.product.spec, geometry),
             launches(spec, lowered, geometry),

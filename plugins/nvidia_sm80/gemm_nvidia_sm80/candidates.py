@@ -1,4 +1,4 @@
-"""Listing the configurations for a spec, best first."""
+"""Listing the tiled kernel's configurations for a spec, best first."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 from gemm import Spec, Unsupported
 from gemm_kit import band_fields, ceil_div, cheapest, with_defaults
 from gemm_nvidia_common import PLAIN_FIELDS, Card, filling_parts
-from gemm_nvidia_sm80.config import Config, check_unused, require
+from gemm_nvidia_sm80.config import Config, check_parts, check_unused, require
 from gemm_nvidia_sm80.cost import estimate
 from gemm_nvidia_sm80.geometry import Geometry, Traits, lowered_for
 from gemm_nvidia_sm80.turning import can_turn, turns, usual_turn
@@ -45,12 +45,13 @@ _PACKED_TILES = (
     (128, 256, 2, 4),
 )
 _STEP_BYTES = (128, 64, 32)
+#: The longest ring that is chosen by default.
 _TENSOR_STAGES, _FMA_STAGES = 6, 3
 #: Blocks share an SM only if each can have this many stages.
 _LEAST_STAGES = 3
 #: A band of tiles is about this many rows of A.
 _BAND_LINES = 1024
-#: A product that is large enough to turn a factor never suits a smaller tile, unless a config asks more.
+#: A product that is large enough to turn a factor is never best in a smaller tile, so none is priced.
 _TURNED_AREA = 64 * 128
 
 
@@ -105,8 +106,7 @@ def geometry_for(spec: Spec, card: Card, fields: Mapping[str, Any]) -> Geometry:
         **band_fields(spec, draft.tile_m, draft.tile_n, _BAND_LINES),
     )
     geometry.check()
-    if spec.k and draft.parts > ceil_div(spec.k, geometry.step_k):
-        raise Unsupported(f"sm80 cannot use this config: K = {spec.k} is too short for {draft.parts} parts")
+    check_parts(draft.parts, spec.k, geometry.step_k)
     return geometry
 
 
@@ -129,13 +129,13 @@ def _nearest_tiles(spec: Spec, fixed: Mapping[str, Any]) -> list[dict[str, int]]
 
 
 def _with_parts(spec: Spec, card: Card, fields: Mapping[str, Any]) -> Iterator[Geometry]:
+    """The whole of K, and then the cuts that would fill the card with 1, 2 or 4 blocks on each SM."""
     yield (whole := geometry_for(spec, card, fields))
     if "parts" in fields or spec.batch or spec.batch_invariant:
         return
     steps, blocks = spec.k // whole.step_k, whole.blocks(spec)
     rooms = (card.sm_count * blocks_per_sm // blocks for blocks_per_sm in (1, 2, 4))
-    for parts in {
-        int(filling_parts(spec.m, spec.sum_columns, whole.traits.sum_bytes, steps, room)) for room in rooms
-    }:
+    cuts = {int(filling_parts(spec.m, spec.sum_columns, whole.traits.sum_bytes, steps, x)) for x in rooms}
+    for parts in cuts:
         if parts > 1:
             yield geometry_for(spec, card, {**fields, "parts": parts})

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from gemm_kit import rule_checker
+from gemm_kit import ceil_div, rule_checker
 
 require = rule_checker("sm80")
 
@@ -59,5 +59,10 @@ _DEFAULTS = {field.name: field.default for field in fields(Config)}
 
 
 def check_unused(given: Mapping[str, Any], kernel: str, used: Collection[str]) -> None:
+    """Refuse a field that the kernel would ignore, unless it has its default."""
     for name in sorted(given.keys() - {"kernel", "start_early", "tile_m", "tile_n", *used}):
         require(given[name] == _DEFAULTS[name], f"the {kernel} kernel has no use for {name}")
+
+
+def check_parts(parts: int, k: int, step_k: int) -> None:
+    require(not k or parts <= ceil_div(k, step_k), f"K = {k} is too short for {parts} parts")

@@ -1,4 +1,4 @@
-"""What follows from a configuration: threads, registers and shared memory, and whether it is legal at all."""
+"""What follows from a tiled configuration: threads, registers and shared memory, and whether it is legal."""
 
 from __future__ import annotations
 
@@ -24,15 +24,18 @@ KERNELS = Path(__file__).parent / "kernels"
 WARP_THREADS, SM_THREADS = 32, 2048
 SM_REGISTERS, MOST_REGISTERS = 1 << 16, 255
 VECTOR_BYTES = 16
-MAX_STAGES = 8
 
+_MAX_STAGES = 8
 _SIDES = (16, 32, 64, 128, 256)
-#: With so many copies in a step, a thread's addresses crowd out a large warp tile's fragments.
-_MANY_COPIES = 12
+#: With so many copies in a step, a thread's addresses crowd out the fragments of a warp tile of this area.
+_MANY_COPIES, _LARGE_WARP_TILE = 12, 32 * 64
 _BANK_ROW_BYTES, _SCALE_BYTES = 128, 4
+#: A warp's staging buffer in `output.cuh` has up to so many rows, each padded by so many elements.
+_STAGED_ROWS, _STAGING_PADDING = 8, 8
 
 
 def lowered_for(spec: Spec, config: Config) -> Lowered:
+    """The product that the tiled kernel sees, after any copies of A and B, and any cut of K."""
     if config.limbs:  # which are loaded as TF32 is
         spec = replace(spec, precision="tf32")
     turned = () if config.turn == "none" else tuple(config.turn)
@@ -44,7 +47,10 @@ def starts_early(config: Config, card: Card) -> bool:
 
 
 def transposable(spec: Spec) -> tuple[int, ...]:
-    """`ldmatrix` transposes only 16-bit elements. FP32 and FP64 are loaded without it, in either order."""
+    """The sizes of element, in bytes, that the kernel also takes MN-major.
+
+    `ldmatrix` transposes only 16-bit elements. True FP32 and FP64 are loaded without it, in either order.
+    """
     return (2,) if spec.precision == "tf32" else (2, 4, 8)
 
 
@@ -59,6 +65,7 @@ class Traits:
     output_bytes: int
     a_k_major: bool
     b_k_major: bool
+    #: Whether each step is summed afresh, and then added to the sums in fp32.
     promoted: bool
     #: Whether each row of D is whole, aligned vectors.
     vector_rows: bool
@@ -142,33 +149,41 @@ class Geometry:
 
     @property
     def registers(self) -> int:
-        """What a thread needs, if it is not to spill."""
+        """What a thread needs, if it is not to spill. The plain numbers here come from ptxas's logs."""
         traits, (rows, columns) = self.traits, self.warp_tile
-        words = traits.sum_bytes // 4
-        sums = rows * columns // WARP_THREADS * words * (1 + traits.promoted)
-        fragments = (rows + columns) // 2 * words if traits.on_tensor_cores else 2 * sum(self.lane_tile)
-        converts = traits.kind == "fp8" and self.card.capability[0] in (9, 10)
+        sums = rows * columns // WARP_THREADS * (traits.sum_bytes // 4) * (1 + traits.promoted)
+        others = 31 if sums >= 128 or not traits.on_tensor_cores else 48  # addresses and counters
+        return sums + max(self._input_registers, 32) + others
+
+    @property
+    def _input_registers(self) -> int:
+        """For the fragments of two slices, and whatever else it takes to get A and B ready."""
+        config, traits, (rows, columns) = self.config, self.traits, self.warp_tile
+        if not traits.on_tensor_cores:
+            return 2 * sum(self.lane_tile)
+        words, generation = traits.sum_bytes // 4, self.card.capability[0]
+        count = (rows + columns) // 2 * words
+        converts = traits.kind == "fp8" and generation in (9, 10)  # to fp16, for mma.sync
         if converts:
-            fragments = 2 * fragments + 8  # these cards convert FP8 to fp16 for mma.sync
-        step_vectors = (self.config.tile_m + self.config.tile_n) * self.config.step_bytes // VECTOR_BYTES
-        is_heavy = converts or (words > 1 and self.card.capability[0] == 9)
-        if is_heavy and step_vectors >= _MANY_COPIES * self.warps * WARP_THREADS:
-            fragments += 40 * (rows * columns >= 2048)  # found from ptxas's logs
-        if traits.kind == "limbs":  # two slices of twice the depth, B's limbs, a block of A's, and its run
-            fragments = 2 * fragments + columns * 3 // 4 + 12
+            count = 2 * count + 8
+        if (converts or (words > 1 and generation == 9)) and rows * columns >= _LARGE_WARP_TILE:
+            step_vectors = (config.tile_m + config.tile_n) * config.step_bytes // VECTOR_BYTES
+            count += 40 * (step_vectors >= _MANY_COPIES * self.warps * WARP_THREADS)
+        if config.limbs:  # two slices of twice the depth, B's limbs, a block of A's, and its run
+            count = 2 * count + columns * 3 // 4 + 12
         if weights := traits.weights:
-            fragments += columns // 16 * weights.registers(1) + 12 * weights.strip_pieces
+            count += columns // 16 * weights.registers(1) + 12 * weights.strip_pieces
         if traits.block_scaled:  # a lane's scales, and the addresses that it copies them from
-            fragments += rows // 8 + (columns // 4 if self.column_run == 1 else traits.halves) + 8
-            fragments += 40 * (self.card.capability[0] == 12)  # ptxas takes about so many more there
-        return sums + max(fragments, 32) + (31 if sums >= 128 or not traits.on_tensor_cores else 48)
+            count += rows // 8 + (columns // 4 if self.column_run == 1 else traits.halves) + 8
+            count += 40 * (generation == 12)
+        return count
 
     @property
     def most_blocks(self) -> int:
-        """By registers alone."""
-        if self.registers > MOST_REGISTERS:
+        """On one SM, by registers alone. A thread is given them in eights."""
+        if (registers := self.registers) > MOST_REGISTERS:
             return 0
-        return SM_REGISTERS // (round_up(self.registers, 8) * WARP_THREADS * round_up(self.warps, 4))
+        return SM_REGISTERS // (round_up(registers, 8) * WARP_THREADS * self.warps)
 
     # Shared memory: the ring, whose place the staging buffers take at the end, and then any table of experts.
 
@@ -183,13 +198,15 @@ class Geometry:
         config, traits = self.config, self.traits
         if weights := traits.weights:
             return config.tile_m * config.step_bytes + weights.tile_bytes(config.tile_n // traits.halves, 1)
+        # For FMAs, a K-major panel is turned as it is copied, and is padded by a vector at each k.
         turned = 0 if traits.on_tensor_cores else traits.a_k_major + traits.halves * traits.b_k_major
         panels = (config.tile_m + config.tile_n) * config.step_bytes + turned * self.step_k * VECTOR_BYTES
         return panels + self.stage_scale_bytes
 
     @property
     def table_offset(self) -> int:
-        staging = self.warps * 8 * (self.warp_tile[1] // self.traits.halves + 8) * self.traits.output_bytes
+        pitch = (self.warp_tile[1] // self.traits.halves + _STAGING_PADDING) * self.traits.output_bytes
+        staging = self.warps * _STAGED_ROWS * pitch
         return max(self.config.stages * self.stage_bytes, staging * (self.config.store == "vector"))
 
     @property
@@ -197,32 +214,27 @@ class Geometry:
         return self.table_offset + self.traits.table_bytes
 
     @property
-    def starts_early(self) -> bool:
-        return starts_early(self.config, self.card)
-
-    @property
     def requested_shared_bytes(self) -> int:
-        """Enough to keep further blocks off an SM, or an early start would crowd the first to fall idle."""
+        """With an early start, enough to keep further blocks off an SM.
+
+        The next launch's blocks would otherwise crowd onto whichever SMs fall idle first.
+        """
         excluding = self.card.excluding_shared_bytes(self.config.blocks_per_sm)
-        return max(self.shared_bytes, excluding * self.starts_early)
+        return max(self.shared_bytes, excluding * starts_early(self.config, self.card))
 
     @property
     def most_stages(self) -> int:
         room = self.card.shared_budget(self.config.blocks_per_sm) - self.traits.table_bytes
-        return min(MAX_STAGES, room // self.stage_bytes)
+        return min(_MAX_STAGES, room // self.stage_bytes)
 
     def check(self) -> None:
         """The one legality check. It raises `Unsupported` with the rule that is broken."""
         config = self.config
         self.check_shape()
-        require(self.most_blocks > 0, f"a thread would need {self.registers} registers")
-        require(
-            config.blocks_per_sm <= self.most_blocks, f"registers allow {self.most_blocks} blocks on an SM"
-        )
-        require(
-            2 <= config.stages <= self.most_stages,
-            f"stages is at least 2, and at most {self.most_stages} fit",
-        )
+        most_blocks, most_stages = self.most_blocks, self.most_stages
+        require(most_blocks > 0, f"a thread would need {self.registers} registers")
+        require(config.blocks_per_sm <= most_blocks, f"registers allow {most_blocks} blocks on an SM")
+        require(2 <= config.stages <= most_stages, f"stages is at least 2, and at most {most_stages} fit")
         require(
             self.shared_bytes <= self.card.shared_budget(config.blocks_per_sm),
             "the staging buffers do not fit in shared memory",

@@ -1,4 +1,4 @@
-"""The launches for a spec under a configuration."""
+"""The launches for a spec under a configuration of the tiled kernel."""
 
 from __future__ import annotations
 
@@ -38,17 +38,15 @@ from gemm_nvidia_common import (
     scale_arguments,
     scale_parameters,
 )
-from gemm_nvidia_sm80.geometry import KERNELS, WARP_THREADS, Geometry
+from gemm_nvidia_sm80.geometry import KERNELS, WARP_THREADS, Geometry, starts_early
 
 _INPUT = StructType(KERNELS / "shape.cuh", "Input")
 _DENSE = {count: StructType(KERNELS / "shape.cuh", "DenseInput", GEMM_HALVES=count) for count in (1, 2)}
 
 
 def launches(spec: Spec, lowered: Lowered, geometry: Geometry) -> list[Launch]:
-    """For the card that is present."""
-    target = geometry.card.target
-    main = functools.partial(_main_launch, lowered, geometry, target)
-    return lowered.launches(spec, target, main, geometry.starts_early)
+    main = functools.partial(_main_launch, lowered, geometry)
+    return lowered.launches(spec, geometry.card.target, main, starts_early(geometry.config, geometry.card))
 
 
 def name_of(spec: Spec, geometry: Geometry) -> str:
@@ -65,9 +63,9 @@ def name_of(spec: Spec, geometry: Geometry) -> str:
     )
 
 
-def _main_launch(lowered: Lowered, geometry: Geometry, target: str) -> Launch:
+def _main_launch(lowered: Lowered, geometry: Geometry) -> Launch:
     product, spec, config, traits = lowered.product, lowered.product.spec, geometry.config, geometry.traits
-    grid = geometry.grid(spec)
+    grid, target = geometry.grid(spec), geometry.card.target
     b = packed_input(product) if traits.weights else _dense_input(product, traits.b_k_major)
     arguments = arguments_type(KERNELS / "shape.cuh", spec, InputB=b.name)(
         a=_input(spec.a if traits.a_k_major else spec.a.transposed(), product.addresses["a"]),

@@ -1,8 +1,10 @@
-"""The host's side of `thin.cu`: a matrix times a few vectors, in fp32 or fp64."""
+"""The host's side of `thin.cu`: a matrix times a few vectors, in fp32 or fp64.
+
+A line is a row of A or a column of B. A team of threads shares a few of the matrix's lines, and divides K.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
@@ -10,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gemm import DType, Layout, Spec, Unsupported
+from gemm import DType, Layout, Spec
 from gemm.diagnostics import Tiling
 from gemm_kit import (
     Address,
@@ -30,7 +32,7 @@ from gemm_kit import (
     with_defaults,
 )
 from gemm_nvidia_common import Card, Design, filling_parts, lower_in_place
-from gemm_nvidia_sm80.config import Config, check_unused, require
+from gemm_nvidia_sm80.config import Config, check_parts, check_unused, require
 from gemm_nvidia_sm80.geometry import (
     KERNELS,
     MOST_REGISTERS,
@@ -45,18 +47,27 @@ from gemm_nvidia_sm80.lines import is_in_vectors, is_k_major
 _SOURCE = KERNELS / "thin.cu"
 _LINES, _ARGUMENTS = StructType(_SOURCE, "Lines"), StructType(_SOURCE, "Arguments")
 
-_VECTOR_COUNTS = (1, 2, 4, 8)
+OWN_FIELD = "team"
+
+#: How many lines of the matrix a thread can have, and how many vectors.
+_SIDES = (1, 2, 4, 8)
 _THREAD_COUNTS = (128, 256, 512)
-#: The threads to give each SM. With one vector along K, many with little work each end sooner.
+#: The threads to give each SM. A K-major matrix times one vector is faster with many, each with little work.
 _SM_SHARE, _LONE_VECTOR_SHARE = 512, 2048
-#: What neighbouring threads should read in one piece: across lines, and as a team along K.
-_PIECE_BYTES, _LEAST_TEAM = 128, 16
+#: Neighbouring threads should read this many bytes in one piece, if they read across lines.
+_PIECE_BYTES = 128
+#: If they read along K, a team of this many does so.
+_LEAST_TEAM = 16
+#: What a thread needs beside its values and their addresses.
+_OTHER_REGISTERS = 32
 #: From this many lines and this K, a matrix fills the tiled kernel's tiles and ring.
 _LARGE = 1024
 
 
 @dataclass(frozen=True)
 class Thin:
+    """What follows from a configuration of this kernel, and whether it is legal."""
+
     spec: Spec
     config: Config
     card: Card
@@ -82,17 +93,21 @@ class Thin:
 
     @property
     def k_run(self) -> int:
+        """The elements of K that one load covers."""
         return self.run if self.k_major else 1
 
     @property
-    def own(self) -> tuple[int, int]:
-        """A thread's lines and vectors."""
-        config = self.config
-        return (config.tile_m, config.tile_n) if config.down else (config.tile_n, config.tile_m)
+    def own_lines(self) -> int:
+        """A thread's lines of the matrix."""
+        return self.config.tile_m if self.config.down else self.config.tile_n
+
+    @property
+    def own_vectors(self) -> int:
+        return self.config.tile_n if self.config.down else self.config.tile_m
 
     @property
     def tile_lines(self) -> int:
-        return self.config.threads // self.config.team * self.own[0]
+        return self.config.threads // self.config.team * self.own_lines
 
     @property
     def step_k(self) -> int:
@@ -102,7 +117,7 @@ class Thin:
     def grid(self) -> tuple[int, int]:
         """Tiles along the matrix's lines, and along the vectors."""
         matrix, vectors = self.sides
-        return ceil_div(matrix.rows, self.tile_lines), ceil_div(vectors.rows, self.own[1])
+        return ceil_div(matrix.rows, self.tile_lines), ceil_div(vectors.rows, self.own_vectors)
 
     @property
     def blocks(self) -> int:
@@ -113,57 +128,59 @@ class Thin:
         """The sums of each warp of a team."""
         config = self.config
         shares = ceil_div(config.team, WARP_THREADS) if self.k_major else config.threads // WARP_THREADS
-        return min(shares, config.team) * self.tile_lines * self.own[1] * self.itemsize
+        return min(shares, config.team) * self.tile_lines * self.own_vectors * self.itemsize
 
     @property
     def registers(self) -> int:
         """What a thread needs, if it is not to spill."""
-        (lines, vectors), words = self.own, self.itemsize // 4
+        lines, vectors, words = self.own_lines, self.own_vectors, self.itemsize // 4
         values = lines * vectors + (lines + vectors) * self.config.stages * self.k_run
-        return words * values + 2 * (lines + vectors) + 32
+        return words * values + 2 * (lines + vectors) + _OTHER_REGISTERS
 
     def check(self) -> None:
-        config, (lines, vectors) = self.config, self.own
-        require(vectors in _VECTOR_COUNTS, "a thread of the thin kernel has 1, 2, 4 or 8 vectors")
-        require(lines in (1, 2, 4, 8), "a thread of the thin kernel has 1, 2, 4 or 8 lines")
-        require(self.k_major or lines >= self.run, f"a thread reads {self.run} lines at once")
+        config, registers = self.config, self.registers
+        require(self.own_vectors in _SIDES, "a thread of the thin kernel has 1, 2, 4 or 8 vectors")
+        require(self.own_lines in _SIDES, "a thread of the thin kernel has 1, 2, 4 or 8 lines")
+        require(self.k_major or self.own_lines >= self.run, f"a thread reads {self.run} lines at once")
         require(config.threads in _THREAD_COUNTS, "threads is 128, 256 or 512")
         require(config.team > 0 and config.threads % config.team == 0, "team divides threads")
         require(1 <= config.stages <= 16, "stages is 1 to 16")
         require(
-            self.registers <= min(MOST_REGISTERS, SM_REGISTERS // config.threads),
-            f"a thread would need {self.registers} registers",
+            registers <= min(MOST_REGISTERS, SM_REGISTERS // config.threads),
+            f"a thread would need {registers} registers",
         )
         require(self.shared_bytes <= self.card.shared_budget(1), "the sums do not fit in shared memory")
-        steps = ceil_div(self.spec.k, self.step_k)
         require(config.parts >= 1, "parts is at least 1")
-        require(
-            not steps or config.parts <= steps, f"K = {self.spec.k} is too short for {config.parts} parts"
-        )
+        check_parts(config.parts, self.spec.k, self.step_k)
 
 
 def suits(spec: Spec) -> bool:
-    """Tiles share the vectors better. From five, that wins if they take a large matrix at full speed too."""
-    if (vectors := min(spec.m, spec.n)) > _VECTOR_COUNTS[-1]:
+    """The tiled kernel reuses the vectors better. Above four, that wins if it reads the matrix well too."""
+    if (vectors := min(spec.m, spec.n)) > _SIDES[-1]:
         return False
     matrix, itemsize = _sides(spec, spec.m > spec.n)[0], spec.a.dtype.itemsize
     is_tiled_well = matrix.direct_order(itemsize) in (("c",) if spec.a.dtype is DType.fp32 else ("r", "c"))
     return vectors <= 4 or not is_tiled_well or min(matrix.rows, spec.k) < _LARGE
 
 
-def configs(spec: Spec, card: Card, fixed: Mapping[str, Any]) -> Iterator[Config]:
-    """The rule's choice, and then its neighbours."""
+def configure(spec: Spec, card: Card, fixed: Mapping[str, Any]) -> Config:
+    """The team follows from a thread's work, and the parts from the team. Each is checked before its use."""
     check_unused(fixed, "thin", ("down", "threads", "stages", "team", "parts"))
-    yield (best := _completed(spec, card, fixed).config)
-    for team in () if "team" in fixed else (best.team // 2, best.team * 2):
-        with contextlib.suppress(Unsupported):
-            yield _completed(spec, card, {**fixed, "team": team}).config
+    draft = {"tile_m": 1, "tile_n": 1, "down": spec.m > spec.n, "team": 1}
+    thin = Thin(spec, Config(**{**draft, **fixed, "kernel": "thin"}), card)
+    thin = with_defaults(thin, fixed, **_thread_fields(thin, fixed))
+    with_defaults(thin, {}, team=1, parts=1).check()
+    thin = with_defaults(thin, fixed, team=_team(thin))
+    with_defaults(thin, {}, parts=1).check()
+    thin = with_defaults(thin, fixed, parts=_parts(thin))
+    thin.check()
+    return thin.config
 
 
 def choices(spec: Spec) -> Iterator[dict[str, Any]]:
     """Any team, and any number of parts above one, has the same kernel."""
-    for down, vectors, parts in itertools.product({False, spec.m > 1}, _VECTOR_COUNTS, (1, 2)):
-        yield {"down": down, "tile_n" if down else "tile_m": vectors, "parts": parts, "team": 16}
+    for down, vectors, parts in itertools.product({False, spec.m > 1}, _SIDES, (1, 2)):
+        yield {"down": down, "tile_n" if down else "tile_m": vectors, "parts": parts, "team": _LEAST_TEAM}
 
 
 def design(spec: Spec, config: Config, card: Card) -> Design:
@@ -185,49 +202,45 @@ def design(spec: Spec, config: Config, card: Card) -> Design:
     )
 
 
-def _completed(spec: Spec, card: Card, fixed: Mapping[str, Any]) -> Thin:
-    """Fill in the fields that are not given, and check the whole."""
-    draft = {"tile_m": 1, "tile_n": 1, "down": spec.m > spec.n, "team": 1}
-    thin = Thin(spec, Config(**{**draft, **fixed, "kernel": "thin"}), card)
+def _thread_fields(thin: Thin, fixed: Mapping[str, Any]) -> dict[str, int]:
+    """A thread's tile, its loads in flight, and the threads of a block."""
     lines_field, vectors_field = ("tile_m", "tile_n") if thin.config.down else ("tile_n", "tile_m")
-    vectors = fixed.get(vectors_field, min(_power_of_two(thin.sides[1].rows), _VECTOR_COUNTS[-1]))
-    if thin.k_major:  # the more lines a thread has, the fewer times the vectors are loaded
-        threads, lines, stages = 128, 2 if vectors == 1 else 4, {1: 4, 8: 1}.get(vectors, 2)
-        stages *= 2 if thin.run == 1 else 1
+    vectors = fixed.get(vectors_field, min(_power_of_two(thin.sides[1].rows), _SIDES[-1]))
+    if thin.k_major:
+        threads = 128
+        lines = 2 if vectors == 1 else 4  # the more it has, the fewer times the vectors are loaded
+        stages = {1: 4, 8: 1}.get(vectors, 2) * (2 if thin.run == 1 else 1)
     else:
-        threads, lines, stages = 256, VECTOR_BYTES // thin.itemsize, {1: 16, 2: 8}.get(vectors, 4)
-    tile = {lines_field: lines, vectors_field: vectors}
-    thin = with_defaults(thin, fixed, **tile, threads=threads, stages=stages)
-    with_defaults(thin, {}, team=1, parts=1).check()
-    thin = with_defaults(thin, fixed, team=_team(thin))
-    with_defaults(thin, {}, parts=1).check()
-    thin = with_defaults(thin, fixed, parts=_parts(thin))
-    thin.check()
-    return thin
+        threads = 256
+        lines = VECTOR_BYTES // thin.itemsize
+        stages = {1: 16, 2: 8}.get(vectors, 4)
+    return {lines_field: lines, vectors_field: vectors, "threads": threads, "stages": stages}
 
 
 def _team(thin: Thin) -> int:
     """The largest that does not overfill the card, if K has work for all and reads stay in pieces."""
     config, (matrix, vectors), sm_count = thin.config, thin.sides, thin.card.sm_count
-    line_groups = ceil_div(matrix.rows, thin.own[0])
-    teams = line_groups * ceil_div(vectors.rows, thin.own[1]) * math.prod(thin.spec.batch)
-    share = _LONE_VECTOR_SHARE if thin.k_major and thin.own[1] == 1 else _SM_SHARE
-    team = _power_of_two(sm_count * share // teams + 1) // 2
+    line_groups = ceil_div(matrix.rows, thin.own_lines)
+    teams = line_groups * ceil_div(vectors.rows, thin.own_vectors) * math.prod(thin.spec.batch)
+    share = _LONE_VECTOR_SHARE if thin.k_major and thin.own_vectors == 1 else _SM_SHARE
+    team = _power_of_two(sm_count * share // teams + 1) // 2  # which rounds down
     if thin.k_major:
         team = max(team, _LEAST_TEAM)
     else:
-        neighbours = ceil_div(_PIECE_BYTES, thin.own[0] * thin.itemsize)
+        neighbours = ceil_div(_PIECE_BYTES, thin.own_lines * thin.itemsize)
         is_sparse = 2 * teams <= neighbours * sm_count  # half a piece is then better than an idle SM
         team = min(team, config.threads // neighbours * (2 if is_sparse else 1))
-    team = min(team, _power_of_two(ceil_div(thin.spec.k, config.stages * thin.k_run)))
-    return min(max(team, config.threads // _power_of_two(line_groups), 1), config.threads)
+    covering_k = _power_of_two(ceil_div(thin.spec.k, config.stages * thin.k_run))  # in one step
+    filling_block = config.threads // _power_of_two(line_groups)  # a smaller team leaves others with no lines
+    return min(max(min(team, covering_k), filling_block, 1), config.threads)
 
 
 def _parts(thin: Thin) -> int:
+    """K is cut only if the blocks would leave half of the SMs idle."""
     spec = thin.spec
-    room = thin.card.sm_count * _blocks_per_sm(thin) // max(1, thin.blocks)
     if spec.batch or 2 * thin.blocks > thin.card.sm_count:
         return 1
+    room = thin.card.sm_count * _blocks_per_sm(thin) // max(1, thin.blocks)
     return max(1, int(filling_parts(spec.m, spec.n, thin.itemsize, spec.k // thin.step_k, room)))
 
 
@@ -236,6 +249,7 @@ def _blocks_per_sm(thin: Thin) -> int:
 
 
 def _power_of_two(least: int) -> int:
+    """The smallest that is at least so large."""
     return 1 << max(0, least - 1).bit_length()
 
 
@@ -270,8 +284,8 @@ def _launch(thin: Thin, product: Product) -> Launch:
         "THREADS": config.threads,
         "MATRIX_IS_A": config.down,
         "K_MAJOR": thin.k_major,
-        "OWN_LINES": thin.own[0],
-        "VECTORS": thin.own[1],
+        "OWN_LINES": thin.own_lines,
+        "VECTORS": thin.own_vectors,
         "RUN": thin.run,
         "K_RUNS": config.stages,
         "VECTORS_IN_RUNS": thin.k_run > 1 and is_in_vectors(vectors, thin.itemsize),

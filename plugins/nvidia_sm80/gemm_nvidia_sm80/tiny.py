@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gemm import Layout, Spec, Unsupported
+from gemm import Layout, Spec
 from gemm.diagnostics import Tiling
 from gemm_kit import (
     Address,
@@ -36,11 +35,16 @@ from gemm_nvidia_sm80.lines import is_in_vectors, is_k_major
 _SOURCE = KERNELS / "tiny.cu"
 _FACTOR, _ARGUMENTS = StructType(_SOURCE, "Factor"), StructType(_SOURCE, "Arguments")
 
+OWN_FIELD = "products"
+
 #: The longest M and N, and the longest K, for which this kernel is chosen.
 _SIDE, _DEPTH = 48, 64
-#: For each side of a thread's tile, the threads of a block. With larger tiles, half of them only copy.
+#: A thread's tile is 2×2 if M or N is at most this, and otherwise 4×4.
+_SMALL_SIDE = 8
+#: The threads of a block, by the side of a thread's tile. With the larger tile, half of them only copy.
 _THREADS, _MOST_THREADS = {2: 128, 4: 256}, 256
-#: A block has at most so many tiles, and bytes for each thread. Small blocks overlap each other best.
+#: A block takes at most so many tiles, and so many bytes of A and B for each thread. Small blocks hide
+#: each other's copies best.
 _BLOCK_TILES, _THREAD_BYTES = 128, 128
 #: A small batch is spread until each SM has so many blocks.
 _LEAST_BLOCKS = 4
@@ -63,6 +67,7 @@ class Factor:
 
     @functools.cached_property
     def unit_bytes(self) -> int:
+        """What one copy moves: a vector, or an element."""
         return VECTOR_BYTES if is_in_vectors(self.strips, self.itemsize) else self.itemsize
 
     @functools.cached_property
@@ -129,6 +134,8 @@ class Factor:
 
 @dataclass(frozen=True)
 class Tiny:
+    """What follows from a configuration of this kernel, and whether it is legal."""
+
     #: Its longer batch axis is the inner one.
     spec: Spec
     config: Config
@@ -153,6 +160,7 @@ class Tiny:
         return sum(factor.shared_bytes(self.config.products) for factor in self.factors)
 
     def check_shape(self) -> None:
+        """The rules that must hold before `products` can be chosen."""
         config = self.config
         require(
             {config.tile_m, config.tile_n} <= set(_THREADS),
@@ -165,7 +173,8 @@ class Tiny:
 
     def check(self) -> None:
         products = self.config.products
-        require(products > 0 and products % self.multiple == 0, f"products is a multiple of {self.multiple}")
+        require(products > 0, "products is at least 1")
+        require(products % self.multiple == 0, f"products is a multiple of {self.multiple}")
         require(self.shared_bytes <= self.card.shared_budget(1), "A and B do not fit in shared memory")
         check_count("the number of tiles in a block", products * math.prod(self.tiles))
 
@@ -174,14 +183,15 @@ def suits(spec: Spec) -> bool:
     return bool(spec.batch) and max(spec.m, spec.n) <= _SIDE and spec.k <= _DEPTH
 
 
-def configs(spec: Spec, card: Card, fixed: Mapping[str, Any]) -> Iterator[Config]:
-    """The rule's choice, and then its neighbours."""
+def configure(spec: Spec, card: Card, fixed: Mapping[str, Any]) -> Config:
     check_unused(fixed, "tiny", ("threads", "products"))
-    spec = _longer_axis_inside(spec)
-    yield (best := _completed(spec, card, fixed).config)
-    for products in () if "products" in fixed else (best.products // 2, best.products * 2):
-        with contextlib.suppress(Unsupported):
-            yield _completed(spec, card, {**fixed, "products": products}).config
+    side = 2 if min(spec.m, spec.n) <= _SMALL_SIDE else 4
+    draft = {"tile_m": side, "tile_n": side, "threads": _THREADS[side], "products": 1}
+    tiny = Tiny(_longer_axis_inside(spec), Config(**{**draft, **fixed, "kernel": "tiny"}), card)
+    tiny.check_shape()
+    tiny = with_defaults(tiny, fixed, products=_products(tiny))
+    tiny.check()
+    return tiny.config
 
 
 def design(spec: Spec, config: Config, card: Card) -> Design:
@@ -203,18 +213,8 @@ def design(spec: Spec, config: Config, card: Card) -> Design:
     )
 
 
-def _completed(spec: Spec, card: Card, fixed: Mapping[str, Any]) -> Tiny:
-    """Fill in the fields that are not given, and check the whole."""
-    side = 4 if min(spec.m, spec.n) > 8 else 2
-    draft = {"tile_m": side, "tile_n": side, "threads": _THREADS[side], "products": 1}
-    tiny = Tiny(spec, Config(**{**draft, **fixed, "kernel": "tiny"}), card)
-    tiny.check_shape()
-    tiny = with_defaults(tiny, fixed, products=_products(tiny))
-    tiny.check()
-    return tiny
-
-
 def _products(tiny: Tiny) -> int:
+    """As many as keep a block small, and leave blocks for every SM."""
     loaded = sum(factor.matrix_bytes for factor in tiny.factors)
     wanted = min(
         _BLOCK_TILES // math.prod(tiny.tiles),

@@ -1,4 +1,7 @@
-"""When true FP32 transposes a K-major factor into scratch memory, to spare the main loop 4-byte copies."""
+"""When true FP32 turns a factor: a first launch transposes it, if it is K-major, into scratch memory.
+
+That spares the main loop its 4-byte copies.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,9 @@ from gemm import DType, Spec
 #: By the number of K-major factors, the least lines of the other factor and the least operations that repay a
 #: copy and its launch. The main loop loses far more to two such factors than to one.
 _LEAST = {1: (2048, 1 << 33), 2: (1024, 1 << 30)}
+#: No factor is turned if M, N or K is shorter than this.
 _LEAST_SIDE = 256
+#: Nor is one that would take more scratch memory than this.
 _MOST_BYTES = 64 << 20
 
 
@@ -22,6 +27,7 @@ def turns(spec: Spec) -> list[str]:
 
 
 def usual_turn(spec: Spec) -> str:
+    """The default of `turn`."""
     if not (slots := _k_major(spec)) or min(spec.m, spec.n, spec.k) < _LEAST_SIDE:
         return "none"
     (lines, flops), other_lines = _LEAST[len(slots)], {"a": spec.n, "b": spec.m}

@@ -1,4 +1,4 @@
-"""The distinct paths through the sm80 kernel, each with a recipe that takes it."""
+"""The distinct paths through the sm80 kernels, each with a recipe that takes it."""
 
 from __future__ import annotations
 
