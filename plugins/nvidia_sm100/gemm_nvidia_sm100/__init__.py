@@ -19,8 +19,9 @@ from gemm_nvidia_common import (
     check_block_scales,
     check_groups,
 )
-from gemm_nvidia_sm100.candidates import choices, configs, cycles
+from gemm_nvidia_sm100.candidates import choices, configs
 from gemm_nvidia_sm100.config import Config
+from gemm_nvidia_sm100.cost import cycles
 from gemm_nvidia_sm100.geometry import TILE_M, Geometry
 from gemm_nvidia_sm100.launches import launches, name_of, scratch_bytes
 from gemm_nvidia_sm100.packed import PACKED_KINDS, code_alignments, plane_orders
@@ -85,10 +86,8 @@ class Sm100(NvidiaBackend):
 
     def design(self, spec: Spec, config: Config, device: NvidiaDevice) -> Design:
         geometry = Geometry.of(spec, device.card, vars(config))
-        tile, blocks = (
-            (config.tile_n, TILE_M) if config.swap else (TILE_M, config.tile_n),
-            geometry.cluster_blocks,
-        )
+        tile = (config.tile_n, TILE_M) if config.swap else (TILE_M, config.tile_n)
+        blocks = geometry.cluster_blocks
         at_once = device.resident_clusters(blocks, 1) * blocks
         return Design(
             name_of(geometry),

@@ -1,7 +1,4 @@
-"""Listing the configurations for a spec, best first.
-
-The estimate rests on a B200's published rates. No card has checked it, and `gemm tune` will do better.
-"""
+"""Listing the configurations for a spec, best first."""
 
 from __future__ import annotations
 
@@ -12,39 +9,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gemm import Spec, Unsupported
-from gemm_kit import LISTED, LazyList, ceil_div, sum_type
-from gemm_nvidia_common import (
-    LIMB_PRODUCTS,
-    SWIZZLE_BYTES,
-    NvidiaDevice,
-    filling_parts,
-    is_true_fp32,
-    likely_depth,
-    likely_load,
-)
+from gemm_kit import LISTED, LazyList, sum_type
+from gemm_nvidia_common import NvidiaDevice, filling_parts, is_true_fp32
 from gemm_nvidia_sm100.config import Config
+from gemm_nvidia_sm100.cost import cycles
 from gemm_nvidia_sm100.geometry import MAX_CLUSTER, TILE_M, Geometry, widths
-from gemm_nvidia_sm100.packed import ATOM_BYTES
 
 _CLUSTER_FIELDS = ("pair", "cluster_m", "cluster_n")
 _CLUSTERS = ((True, 2, 1), (True, 2, 2), (False, 1, 1), (False, 1, 2))
 _SPLITS = (8, 6, 4, 3, 2)
 #: A block's share of a split that was not asked for is at least this many steps.
 _SPLIT_STEPS = 2
-
-#: Bytes in a cycle, for one SM: out of its shared memory, in and out of L2, to a peer, and its share of DRAM.
-_SHARED, _L2, _PEER, _DRAM = 128, 90, 32, 28
-#: Cycles: for one turn of the producer, for a stage to be refilled, for a split's blocks to hear from one
-#: another, and to start a kernel.
-_TURN, _REFILL, _EXCHANGE, _LAUNCH = 200, 1500, 1000, 3000
-#: Cycles that the tensor cores lose to the copy of an atom of scales. This one is a guess.
-_ATOM_COPY = 8
-#: Stores that TMA does not make take this many times as long.
-_STORE_COSTS = {"tma": 1, "vector": 2, "direct": 4}
-#: The share of L2's time that shows even when L2 is not the limit.
-_TRAFFIC = 0.1
-#: How sharply the slowest resource takes over from the others.
-_SHARPNESS = 6
 
 
 def configs(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Sequence[Config]:
@@ -54,7 +29,8 @@ def configs(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Seque
 def _cheapest_first(spec: Spec, device: NvidiaDevice, fixed: Mapping[str, Any]) -> Iterator[Config]:
     """A draft costs no less once it is completed, so only those that come to the front need to be."""
     drafts: dict[Config, Geometry] = {}
-    refusals: dict[int, str] = {}  # an exception itself would keep its callers' variables
+    # By place in the search. Only the text is kept, as an exception would keep its callers' variables.
+    refusals: dict[int, str] = {}
     for fields in _searched(fixed, spec):
         try:
             drafts |= {draft.config: draft for draft in _with_cuts(spec, device, fields)}
@@ -92,14 +68,10 @@ def choices(spec: Spec) -> Iterator[dict[str, Any]]:
 
 
 def _searched(fixed: Mapping[str, Any], spec: Spec) -> Iterator[dict[str, Any]]:
-    """Unless it is asked for, no cluster is taller or wider than D."""
-    swaps, tile_ns = (
-        [fixed[name]] if name in fixed else every
-        for name, every in (
-            ("swap", (False,) if spec.pairs_columns or spec.offsets or is_true_fp32(spec) else (False, True)),
-            ("tile_n", widths(spec, fixed.get("split", 1))[::-1]),
-        )
-    )
+    """The fields of each tiling to try. Unless it is asked for, no cluster is taller or wider than D."""
+    can_swap = not (spec.pairs_columns or spec.offsets or is_true_fp32(spec))
+    swaps = [fixed["swap"]] if "swap" in fixed else [False, True] if can_swap else [False]
+    tile_ns = [fixed["tile_n"]] if "tile_n" in fixed else widths(spec, fixed.get("split", 1))[::-1]
     is_asked = any(name in fixed for name in _CLUSTER_FIELDS)
     clusters = _CLUSTERS[:1] if all(name in fixed for name in _CLUSTER_FIELDS) else _CLUSTERS
     for swap, cluster, tile_n in itertools.product(swaps, clusters, tile_ns):
@@ -135,40 +107,8 @@ def _with_cuts(spec: Spec, device: NvidiaDevice, fields: Mapping[str, Any]) -> I
         parts = filling_parts(
             spec.m, spec.sum_columns, sum_type(spec).itemsize, steps, resident // whole.jobs
         )
-        cuts += [{"parts": int(parts)}] * bool(parts > 1)
+        if parts > 1:
+            cuts.append({"parts": int(parts)})
     for cut in cuts:
         with contextlib.suppress(Unsupported):  # by a field that was fixed
             yield Geometry.draft(spec, device.card, {**fields, **cut})
-
-
-def cycles(geometry: Geometry, device: NvidiaDevice) -> float:
-    config, spec, a, b = geometry.config, geometry.spec, geometry.a, geometry.b
-    waves = ceil_div(geometry.likely_jobs, device.resident_clusters(geometry.cluster_blocks, 1))
-    (m, matrices), k = likely_load(spec), likely_depth(spec)
-    steps = waves * ceil_div(k, geometry.step_k * config.parts * config.split)
-    mma_steps, steps = steps * (LIMB_PRODUCTS if geometry.limbs > 1 else 1), steps * geometry.limbs
-    loaded = (min(a.lines, spec.m) / a.sharers + min(b.lines, spec.sum_columns) / b.sharers) * SWIZZLE_BYTES
-    atoms_bytes = geometry.stage_atoms * ATOM_BYTES
-    loaded += atoms_bytes
-    stored = min(TILE_M, m) * min(config.tile_n // spec.halves, spec.n) * spec.d.dtype.itemsize
-    stored *= len(spec.epilogue.outputs)
-    store = stored / config.split * _STORE_COSTS[config.store] / _L2
-    line_bits = m * spec.a.dtype.bits + spec.sum_columns * spec.b.dtype.bits
-    streamed = matrices / config.parts * line_bits * k / 8
-    dram = _DRAM * device.card.sm_count
-    # A writer takes one instruction for each sum, or two if each column has its own scale.
-    promotion = geometry.is_promoted * (config.tile_n * (1 + (geometry.column_run == 1)) + _TURN / 2)
-    # A step has four MMAs of N / 2 cycles.
-    multiplying = mma_steps * (2 * config.tile_n + geometry.stage_atoms * _ATOM_COPY)
-    resources = (
-        multiplying + (geometry.accumulators == 1) * (waves - 1) * store,
-        mma_steps * (geometry.stage_bytes + atoms_bytes) / _SHARED,
-        steps * loaded / _L2,
-        steps * max(_TURN, _REFILL / config.stages),
-        streamed / dram,
-        steps * promotion + waves * store,
-    )
-    overlapped: float = sum(time**_SHARPNESS for time in resources) ** (1 / _SHARPNESS)
-    exchange = (config.split > 1) * waves * (_EXCHANGE + geometry.staging_bytes / _PEER)
-    finish = (config.parts > 1) * (_LAUNCH + spec.d.layout.size * spec.d.dtype.itemsize / dram)
-    return overlapped + _TRAFFIC * steps * loaded / _L2 + store + exchange + finish

@@ -39,8 +39,12 @@ MAX_CLUSTER = 8
 #: The widest tile whose sums fit in the writers' registers, or in an inbox beside the ring.
 _HELD_WIDTH = 128
 
+#: The cheapest values that these fields could get, so that a draft never costs more than its completion.
 _DRAFT_FIELDS = {**PLAIN_FIELDS, "split": 1, "prefetch": 0, "stages": MAX_STAGES, "store": "tma"}
 
+#: Four writers, the producer, the multiplier and the scheduler. Blocks with fp32 scales take one more.
+_WARPS, _WARP_THREADS = 7, 32
+#: Two buffers, each with a slice of every row.
 _STAGING_BYTES = 2 * TILE_M * SWIZZLE_BYTES
 #: Barriers, the responses of cluster launch control, and the address of the accumulators.
 _CONTROL_BYTES = 640
@@ -51,6 +55,7 @@ _PREFETCH_BYTES = 4 << 20
 #: Steps that the scales of a promoted sum, and its accumulators, can run ahead of the writers.
 _SCALE_STAGES, _PROMOTED_ACCUMULATORS = 8, 4
 _SUM_BYTES = 4
+#: The columns of tensor memory: in all, and for one atom of scales.
 _TENSOR_COLUMNS, _ATOM_COLUMNS = 512, 4
 #: The steps whose scales are in tensor memory at once. With one, the tensor cores would wait for each copy.
 _FEWEST_SLOTS, _MOST_SLOTS = 2, 4
@@ -93,6 +98,7 @@ class Geometry:
 
     @property
     def members(self) -> int:
+        """The blocks that share an MMA."""
         return 2 if self.config.pair else 1
 
     @property
@@ -122,7 +128,7 @@ class Geometry:
 
     @property
     def threads(self) -> int:
-        return 256 if self.is_promoted else 224
+        return (_WARPS + self.is_promoted) * _WARP_THREADS
 
     @property
     def store_paths(self) -> tuple[Store, ...]:
@@ -132,7 +138,11 @@ class Geometry:
 
     @property
     def best_store(self) -> Store:
-        """A ragged gate in training loads single elements. With further terms, a slice's would spill."""
+        """The fastest path, unless it would spill.
+
+        A gate in training whose rows are unaligned loads its terms element by element. With further terms,
+        a whole slice of them does not fit in registers.
+        """
         spec, fastest = self.spec, self.store_paths[0]
         is_crowded = (spec.z_in and (spec.c or spec.bias or spec.is_scaled)) or (spec.z_out and spec.c)
         return "direct" if fastest == "vector" and is_crowded else fastest
@@ -167,6 +177,7 @@ class Geometry:
 
     @property
     def jobs(self) -> int:
+        """The clusters of the grid. Each has one tile to begin with."""
         return most_jobs(self.spec, self.grid)
 
     @property
@@ -185,6 +196,7 @@ class Geometry:
 
     @property
     def accumulators(self) -> int:
+        """In tensor memory, beside any slots for scales."""
         if self.is_promoted or self.limbs > 1:
             return _PROMOTED_ACCUMULATORS
         room = _TENSOR_COLUMNS - _FEWEST_SLOTS * self.stage_atoms * _ATOM_COLUMNS
@@ -197,6 +209,7 @@ class Geometry:
 
     @property
     def scale_slots(self) -> int:
+        """The steps whose atoms are in tensor memory at once."""
         if not self.kind:
             return 0
         room = _TENSOR_COLUMNS - self.accumulators * self.config.tile_n
@@ -286,6 +299,7 @@ class Geometry:
 
 
 def widths(spec: Spec, split: int) -> tuple[int, ...]:
+    """The values that `tile_n` can have."""
     is_held = split > 1 or spec.block_a or spec.block_b or is_true_fp32(spec)
     return tuple(width for width in WIDTHS if width <= _HELD_WIDTH or not is_held)
 

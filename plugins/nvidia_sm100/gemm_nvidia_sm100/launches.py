@@ -68,11 +68,9 @@ def launches(spec: Spec, geometry: Geometry) -> list[Launch]:
 
 
 def scratch_bytes(geometry: Geometry) -> int:
-    return (
-        _shifted(geometry).offset + geometry.shifted_bytes
-        if geometry.kind
-        else geometry.lowered.scratch_bytes
-    )
+    if not geometry.kind:
+        return geometry.lowered.scratch_bytes
+    return _shifted(geometry).offset + geometry.shifted_bytes
 
 
 def kind_name(geometry: Geometry) -> str:
@@ -122,6 +120,7 @@ def _main_launch(geometry: Geometry, target: str) -> Launch:
 
 
 def _shifted(geometry: Geometry) -> Address:
+    """Where `shift_atoms.cu` puts the scales of a gate's up half."""
     return Address("scratch", round_up(geometry.lowered.scratch_bytes, ATOM_BYTES))
 
 
@@ -158,7 +157,7 @@ def _type_parameters(geometry: Geometry, target: str) -> dict[str, object]:
     spec, kind = geometry.spec, geometry.kind
     is_nvfp4, qualifiers = spec.formats.a.name == "nvfp4", kind_name(geometry)
     if kind:
-        # These mean the same. CUDA 12.8 has only the first, which the ISA gives to the B200 alone.
+        # Both mean blocks of 16. CUDA 12.8 has only the first, which the ISA gives to the B200 alone.
         size = ".scale_vec::4X" if target == "sm_100a" else ".block16"
         qualifiers += ".block_scale" + size * is_nvfp4
     values: dict[str, object] = {"KIND": qualifiers, "ATOMS": kind.atoms if kind else 0, "NVFP4": is_nvfp4}
@@ -196,8 +195,7 @@ def _parameters(geometry: Geometry, target: str) -> dict[str, object]:
         "ALLOCATED_COLUMNS": geometry.allocated_columns,
         "SHARED_BYTES": geometry.shared_bytes,
     }
-    inputs = input_parameters(spec, (geometry.a.k_major, geometry.b.k_major)) | _type_parameters(
-        geometry, target
-    )
+    inputs = input_parameters(spec, (geometry.a.k_major, geometry.b.k_major))
+    inputs |= _type_parameters(geometry, target)
     inputs |= expert_parameters(spec, geometry.table_offset)
     return macros(values) | inputs | wait_parameters() | epilogue_parameters(spec, swapped=config.swap)

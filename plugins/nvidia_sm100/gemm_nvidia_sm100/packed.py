@@ -27,6 +27,7 @@ from gemm_nvidia_common import TensorMap, input_map
 #: An atom holds 4 scales for each of 128 rows, in the order in which it is copied to tensor memory.
 ATOM_ROWS, ATOM_SCALES = 128, 4
 ATOM_BYTES = ATOM_ROWS * ATOM_SCALES
+#: Its rows are 4 runs of 32, and the runs' scales are interleaved.
 _ATOMS = PlaneOrder((4, 32), (ATOM_SCALES,), (0, 3, 2, 1, 4))
 #: TMA widens 4-bit codes to bytes only in whole runs of 128, which start on 32 bytes.
 _WIDENED_RUNS, _WIDENED_ALIGNMENT = PlaneOrder((), (128,), (0, 1, 2)), 32
@@ -70,7 +71,7 @@ def plane_orders(packing: Packing) -> Mapping[str, PlaneOrder]:
 
 @dataclass(frozen=True)
 class Rows:
-    """Those of a packed factor that make A, or one half of B."""
+    """The rows of a packed factor that make A, or one half of B."""
 
     operand: Operand
     address: Address
@@ -121,6 +122,7 @@ class Rows:
 
     @property
     def shifted_bytes(self) -> int:
+        """Of the copy of its scales, which it needs if it starts inside an atom."""
         matrices = math.prod(self.operand.layout.unbroadcast().batch)
         return matrices * math.prod(self._atoms) * ATOM_BYTES if self.first % ATOM_ROWS else 0
 
