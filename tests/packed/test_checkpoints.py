@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 
 import gemm
+from gemm.checkpoints.patterns import matches
 from gemm.codec.planes import reordered
 from gemm.packing import PlaneOrder
 
@@ -149,7 +150,9 @@ ROTATED = {"config_groups": {"v": {"apply": [{"location": "input"}]}}}
         ("gptq", {"group_size": 0}, {}, "group_size is 0"),
         ("gptq", {"group_size": 32}, {}, r"scales has shape \(3, 16\), .* need \(5, 16\)"),
         ("gptq", {"group_size": 72}, {"g_idx": None}, "only multiples of 32"),
-        ("gptq", {"dynamic": {"(.*.*)*x": {}}}, {}, "repeats are nested"),
+        ("gptq", {"dynamic": {"(.*.*)*x": {}}}, {}, "so many repeats"),
+        ("gptq", {"dynamic": {".*" * 40 + "x": {}}}, {}, "so many repeats"),
+        ("gptq", {"dynamic": {r"(.*)\1": {}}}, {}, "refers back to a group"),
         ("gptq", {"dynamic": {"(": {}}}, {}, "unterminated"),
         ("gptq", {}, {"g_idx": np.arange(K, dtype=np.int32) % 3}, "groups of 64 columns"),
         ("gptq", {}, {"qweight": positive(20, N)}, "qweight is float32, and should be int32"),
@@ -252,3 +255,38 @@ def test_loading_and_saving_need_neither_pytorch_nor_safetensors(tmp_path):
         assert not {{"torch", "safetensors"}} & sys.modules.keys()
     """
     subprocess.run([sys.executable, "-c", script, write(tmp_path, SAMPLES["deepseek e8m0"])], check=True)
+
+
+EXPERT = "model.language_model.layers.12.mlp.experts.255.gate_proj"
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"[^!]+" * 20 + "!",
+        ".?" * 50 + "!",
+        "(.|\\w.)" * 30 + "!",
+        "(.*(x)?)*!",
+        f"(?={'.*' * 20}!)",
+        ".{50}(?<=" + "(..|[^!].)" * 24 + "!)",
+        "(((){2000}){2000}){2000}",
+    ],
+)
+def test_a_pattern_that_could_backtrack_for_long_is_refused(pattern):
+    with pytest.raises(gemm.InvalidInput, match="so many repeats"):
+        matches(pattern, EXPERT)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "is_match"),
+    [
+        (".*model.*layers.*mlp.*experts.*gate.*proj.*", True),
+        (r"(?!.*lm_head).*\.layers\.\d+\..*(gate|up)_proj$", True),
+        (r"(\w+\.)+down_proj", False),
+        (r"(?i).*(?<=\.)GATE", True),
+        (rf".*layers\.({'|'.join(map(str, range(61)))})\..*\.({'|'.join(map(str, range(255)))})\..*", False),
+    ],
+    ids=["wildcards", "lookahead", "repeated group", "flags", "lists"],
+)
+def test_a_pattern_that_a_person_would_write_is_matched(pattern, is_match):
+    assert matches(pattern, EXPERT) is is_match

@@ -8,7 +8,8 @@ import numpy as np
 
 from gemm.checkpoints import weights
 from gemm.checkpoints.files import Layer
-from gemm.checkpoints.settings import Settings, matches
+from gemm.checkpoints.patterns import matches
+from gemm.checkpoints.settings import Settings
 from gemm.checkpoints.weights import E4M3, FLOATS, MATRICES, Array, counts, group_block
 from gemm.codec.planes import unpaired
 from gemm.errors import InvalidInput, Unsupported

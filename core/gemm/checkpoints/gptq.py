@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from gemm.checkpoints.files import Layer
-from gemm.checkpoints.settings import Settings, matches
+from gemm.checkpoints.patterns import matches
+from gemm.checkpoints.settings import Settings
 from gemm.checkpoints.weights import FLOATS, Array, counts, group_block, int4
 from gemm.codec.decoding import INT4_ZERO
 from gemm.codec.planes import unpaired

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import reprlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -23,8 +22,6 @@ SETTINGS_FILES = ("config.json", *_SIDE_FILES)
 #: Older releases' names for a setting.
 _SYNONYMS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size", "checkpoint_format": "format"}
 _KINDS = {int: "a whole number", bool: "true or false", str: "a string", list: "a list", dict: "an object"}
-#: A repeated group that holds a repeat or a choice, which can take exponential time to match.
-_NESTED_REPEAT = re.compile(r"[*+|}][^()]*\)+[*+{]")
 _REQUIRED: Any = object()
 
 
@@ -35,11 +32,12 @@ class Settings:
     by_file: Mapping[str, Mapping[str, Any]]
 
     def get(self, key: str, kind: type[T], default: Any = _REQUIRED) -> T:
+        names = [*(old for old, new in _SYNONYMS.items() if new == key), key]
         found: list[tuple[str, Any]] = [
             (file, value.lower() if kind is str and isinstance(value, str) else value)
             for file, values in self.by_file.items()
-            for name, value in values.items()
-            if _SYNONYMS.get(name, name) == key and value is not None
+            for value in map(values.get, names)
+            if value is not None
         ]
         if not found and default is _REQUIRED:
             raise InvalidInput(f"the setting {key} is missing from {' and '.join(self.by_file)}")
@@ -121,13 +119,3 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if content[key] is not value and content[key] != value:
             raise ValueError(f"it gives {key} two values")
     return content
-
-
-def matches(pattern: str, name: str) -> bool:
-    """Whether a checkpoint's regular expression matches the start of a layer's name."""
-    if _NESTED_REPEAT.search(pattern):
-        raise Unsupported(f"its settings have the pattern {reprlib.repr(pattern)}, whose repeats are nested")
-    try:
-        return re.match(pattern, name) is not None
-    except (re.error, RecursionError, OverflowError) as error:
-        raise InvalidInput(f"its settings have the pattern {reprlib.repr(pattern)}: {error}") from None
