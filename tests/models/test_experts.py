@@ -12,6 +12,7 @@ import gemm
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers", minversion="5.0")
 
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from gemm.torch import convert  # noqa: E402
@@ -282,3 +283,12 @@ def test_on_a_card_it_is_near_stock_never_waits_and_repeats_its_bits(family, tok
         choices.copy_((choices + 5) % 12)
         graph.replay()
         assert torch.equal(result, ours(x, choices, weights))
+
+
+def test_a_hook_may_go_before_a_checkpoint_is_recomputed():
+    given, found = routed(CHOICES), []
+    for module in pair("mixtral"):
+        with module.act_fn.register_forward_hook(lambda *_: None):
+            result = checkpoint(module, *given, use_reentrant=False)
+        found.append(torch.autograd.grad(result.square().sum(), [given[0], *module.parameters()]))
+    torch.testing.assert_close(*found)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ torch = pytest.importorskip("torch")
 llama = pytest.importorskip("transformers.models.llama.modeling_llama")
 from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 import gemm.torch  # noqa: E402
@@ -375,3 +377,24 @@ def test_a_forward_that_comes_after_compiling_is_followed(child):
     assert "gate" in operators_of(compiled, x)
     getattr(module, child).forward = torch.tanh
     torch.testing.assert_close(compiled(x), llama.LlamaMLP.forward(module, x))
+
+
+@pytest.mark.parametrize("hooked_pass", ["forward", "backward"])
+@pytest.mark.parametrize("child", ["up_proj", "act_fn"])
+def test_a_hook_may_come_or_go_before_a_checkpoint_is_recomputed(child, hooked_pass):
+    def gradients(module, x):
+        def watched(stage):
+            is_hooked = stage == hooked_pass
+            return (
+                getattr(module, child).register_forward_hook(lambda *_: None) if is_hooked else nullcontext()
+            )
+
+        first = checkpoint(lambda x: module(module(x)), x, use_reentrant=False)
+        with watched("forward"):
+            second = checkpoint(module, first, use_reentrant=False)
+        with watched("backward"):
+            return torch.autograd.grad(second.square().sum(), [x, *module.parameters()])
+
+    (ours, stock), x = both(stock_mlp()), random(4, 6)
+    torch.testing.assert_close(gradients(ours, x), gradients(stock, x))
+    assert "gate_gradient" in operators_of(gradients, ours, x)

@@ -20,6 +20,7 @@ from gemm.torch.mlp_recognition import children_called, parts_of
 from gemm.torch.native import has_layers
 from gemm.torch.packed_gate import can_fuse, factors, gated
 from gemm.torch.packed_layers import PackedLinear
+from gemm.torch.recomputation import as_in_forward_pass
 from gemm.torch.routes import backend_of_layers
 from gemm.torch.tensors import allows_tf32, constant
 
@@ -39,7 +40,8 @@ class GatedMlp(nn.Module):
 
     def _fused_arguments(self, input: Any) -> tuple[Any, ...] | None:
         """Those of `gemm::gated_mlp`, if it does all that this call would."""
-        if not (parts := parts_of(self, self._stock.forward, Linear)) or patch():
+        parts = as_in_forward_pass(self, parts_of(self, self._stock.forward, Linear))
+        if not parts or patch():
             return None
         activation, layers = parts
         first, weights, biases = layers[0], [x.weight for x in layers], [x.bias for x in layers]

@@ -27,6 +27,7 @@ from gemm.torch.experts import Projection, experts_layer, layer_around
 from gemm.torch.handover import is_defined_in, may_be_stored, overriding_mode
 from gemm.torch.mlp_recognition import gate_of_activation
 from gemm.torch.obstacles import obstacle, refuse_handover
+from gemm.torch.recomputation import as_in_forward_pass
 from gemm.torch.tensors import constant
 
 NAME = "gemm"
@@ -96,7 +97,7 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
         result: Tensor = stock(module, *arguments)
         return result
     dtype = projections[0].weight.dtype
-    gate: Any = known_gate(module)
+    gate: Any = as_in_forward_pass(module, known_gate(module))
     if gate not in features or "gate_gradient" not in features:
         gate = module._apply_gate if getattr(module, "has_gate", True) else module.act_fn
     up, down = projections
