@@ -258,3 +258,9 @@ def test_under_enable_a_converted_layer_is_counted_once(model):
         torch.testing.assert_close(torch.autograd.grad(model(x).sum(), x), want)
     model(x)
     assert (gemm.torch.report().backends, gemm.torch.report().passed) == ({"reference": 4}, 0)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_eager_quantisation_is_told_that_it_skips_converted_layers(model):
+    with pytest.warns(UserWarning, match="quantise the model before gemm.torch.convert"):
+        torch.ao.quantization.quantize_dynamic(gemm.torch.convert(model))

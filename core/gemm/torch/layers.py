@@ -213,6 +213,15 @@ class Linear(Layer, nn.Linear):
     def _patch(self) -> str | None:
         return patch()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "qconfig":  # which PyTorch's eager quantisation gives to each module that it visits
+            warnings.warn(
+                "quantize_dynamic and its kin choose layers by their exact class, so they skip the ones that "
+                "gemm has converted; quantise the model before gemm.torch.convert",
+                stacklevel=1,
+            )
+        super().__setattr__(name, value)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Version 0.1.0 pickled padded weights, which gloo and the fused optimizers would corrupt."""
         was_padded = state.pop("pad", False)
