@@ -158,6 +158,13 @@ def test_where_no_backend_has_block_scales_the_input_stays_dense(monkeypatch):
     assert torch.equal(layer()(x), layer(activations="dense")(x))
 
 
+def test_nvfp4_inputs_that_another_choice_leaves_in_place_are_not_called_invariant():
+    model = torch.nn.ModuleList([layer(weights="nvfp4", activations="nvfp4"), layer()])
+    with pytest.raises(gemm.InvalidInput, match="not batch-invariant"):
+        gemm.torch.convert(model, activations="fp8", batch_invariant=True)
+    gemm.torch.convert(model, activations="dense", batch_invariant=True)
+
+
 def test_bad_requests_and_inputs_are_refused():
     for options, message in [
         ({"activations": "int4"}, "unknown activations"),

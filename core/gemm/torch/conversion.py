@@ -103,7 +103,7 @@ def convert(
     transformers_experts.select(model, batch_invariant, backend)
     if remarks := [*[_NOTHING_PACKED] * packed_nothing, *_remarks(model, batch_invariant)]:
         warnings.warn("; ".join(remarks), stacklevel=2)
-    has_fp8 = any(isinstance(x, PackedModule) and x.activations == "fp8" for x in model.modules())
+    has_fp8 = any(x.activations == "fp8" for x in _packed(model))
     if _layers(model) or _quantizing(model) or has_fp8:
         native.has_layers()  # so that no first call waits for the build
     return model
@@ -112,8 +112,9 @@ def convert(
 def _check_activations(model: nn.Module, activations: str | None, batch_invariant: bool) -> None:
     if activations is not None and activations not in _ACTIVATIONS:
         raise InvalidInput(f"unknown activations {activations!r}; choose from {listed(_ACTIVATIONS)}")
-    chosen = [activations or x.activations for x in model.modules() if isinstance(x, PackedModule)]
-    if batch_invariant and "nvfp4" in (activations, *chosen):
+    # A layer that has them keeps them unless they are taken away, since its weights suit no other format.
+    keeps_nvfp4 = activations != "dense" and any(x.activations == "nvfp4" for x in _packed(model))
+    if batch_invariant and (activations == "nvfp4" or keeps_nvfp4):
         raise InvalidInput(
             "nvfp4 activations share one scale among all rows, so they are not batch-invariant"
         )
@@ -141,6 +142,10 @@ def _layers(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, Layer)]
 
 
+def _packed(model: nn.Module) -> list[PackedModule]:
+    return [module for module in model.modules() if isinstance(module, PackedModule)]
+
+
 def _quantizing(model: nn.Module) -> list[Any]:
     return [x for x in model.modules() if isinstance(x, QuantizingLayer) and x.quantized_weight()]
 
@@ -163,7 +168,7 @@ def _remarks(model: nn.Module, batch_invariant: bool) -> Iterator[str]:
     layers, replacements = _layers(model), _replacements()
     layers += _quantizing(model)
     layers += filter(transformers_experts.is_taken, model.modules())
-    packed = [x for x in model.modules() if isinstance(x, PackedModule)]
+    packed = _packed(model)
     ours = {*layers, *packed}
     others = [x for x in model.modules() if x not in ours]
     others = [x for x in others if isinstance(x, nn.Linear) or _matrices(x)]
