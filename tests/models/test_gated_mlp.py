@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 import gemm.torch  # noqa: E402
 from gemm.runtime.registry import find_backend  # noqa: E402
-from gemm.torch import mlp, routes  # noqa: E402
+from gemm.torch import mlp, offers  # noqa: E402
 
 ACTIVATIONS = {"swiglu": functional.silu, "geglu": functional.gelu, "geglu_tanh": nn.GELU("tanh")}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -248,7 +248,7 @@ def test_it_is_not_fused_on_a_backend_that_lacks_the_gate(monkeypatch):
     monkeypatch.setattr(backend, "capabilities", lesser)
     monkeypatch.setattr(mlp, "_has_gate", mlp._has_gate.__wrapped__)
     modules, x = both(stock_mlp(), backend="reference"), random(4, 6)
-    assert routes.backend_of_layers(torch.float64, "cpu", False, False, "reference") is backend
+    assert offers.backend_of_layers(torch.float64, "cpu", False, False, "reference") is backend
     assert operators_of(modules[0], x) == ["silu", "mul"]
     assert_alike(modules, x)
 

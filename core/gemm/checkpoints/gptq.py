@@ -24,16 +24,15 @@ def read_gptq(layer: Layer, settings: Settings) -> Packed:
     settings.one_of("is_marlin_format", [False], False)
     version = settings.one_of("format", ["gptq", "gptq_v2"], "gptq")
     block = group_block(settings.get("group_size", int))
-    codes = unpaired(
-        np.ascontiguousarray(layer.codes("qweight", _WORDS, [2]).view(np.int32).T).view(np.uint8)
-    )
+    stored = layer.codes("qweight", _WORDS, [2]).view(np.int32)
+    codes = unpaired(np.ascontiguousarray(stored.T).view(np.uint8))
     n, k = codes.shape
     _, count = counts((n, k), block)
     scales = layer.read("scales", FLOATS, (count, n))
     words = layer.read("qzeros", _WORDS, (count, -(-n // 8)))
-    zeros = unpaired((_from_version_1(words, n, settings) if version == "gptq" else words).view(np.uint8))[
-        :, :n
-    ]
+    if version == "gptq":
+        words = _from_version_1(words, n, settings)
+    zeros = unpaired(words.view(np.uint8))[:, :n]
     is_centred = bool((zeros == INT4_ZERO).all())
     if settings.get("sym", bool, False) and not is_centred:
         raise InvalidInput(

@@ -54,12 +54,9 @@ def int4(
     """`groups` gives the group of each column. The columns are then sorted by it."""
     k, permutation = codes.shape[-1], None
     if groups is not None:
-        permutation, in_order = (
-            np.argsort(groups, kind="stable"),
-            np.arange(k) // min(block[1] if block else k, k),
-        )
+        size = block[1] if block else k
+        permutation, in_order = np.argsort(groups, kind="stable"), np.arange(k) // min(size, k)
         if not np.array_equal(groups[permutation], in_order):
-            size = block[1] if block else k
             raise InvalidInput(
                 f"its g_idx should number groups of {size} columns from 0, but for a shorter last"
             )

@@ -152,7 +152,7 @@ def fp8_linear(
 ) -> Product:
     """The product of `gemm::fp8_linear`. The input's scales come as the plain memory that they fill."""
     _require(len(weight.shape) == len(of_weight.shape) == 2 and weight.dtype is DType.e4m3)
-    *rows, across = *values.shape[:-1], of_values.shape[0]
+    rows, across = values.shape[:-1], of_values.shape[0]
     slowest, *others = Layout.dense((across, *rows)).strides
     inputs = {
         "a": values,
@@ -224,7 +224,7 @@ def _added(product: Product, addend: Tensor, beta: Scalar, alpha: Scalar) -> Pro
     """beta · addend + alpha · product. At a beta of 0 the addend is not read, so a NaN in it goes nowhere."""
     a, b = product.inputs["a"], product.inputs["b"]
     is_matrix = len(b.shape) > 1
-    spread = addend.layout.broadcast_to(a.shape[:-1] + b.shape[-1:] * is_matrix)
+    spread = addend.layout.broadcast_to(a.shape[:-1] + (b.shape[-1:] if is_matrix else ()))
     _require(addend.dtype is a.dtype)
     if alpha.kind == 0:
         raise Unsupported("alpha is 0, so a NaN in a factor must not reach the result")

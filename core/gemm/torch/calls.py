@@ -19,9 +19,7 @@ from gemm.torch.gradients import has_gradient, product, refuse_grouped_gradient
 from gemm.torch.obstacles import is_transformed, refuse_subclass
 from gemm.torch.repeats import is_under_a_mode
 from gemm.torch.schema import Settings, Tensors
-from gemm.torch.tensors import TORCH, check_memory, constant, has_tangent, refuse_transforms
-
-_AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+from gemm.torch.tensors import FLOATS_TO_FP32, TORCH, check_memory, constant, has_tangent, refuse_transforms
 
 
 def detour(call: Call) -> Tensor | None:
@@ -109,7 +107,7 @@ def autocast(tensors: Tensors, out_dtype: Any, precision: Any) -> tuple[Tensors,
 def lowered_dtype(tensor: Tensor) -> torch.dtype | None:
     """The type that autocast gives an operand, or None if it leaves it alone."""
     kind = tensor.device.type
-    if tensor.dtype in _AUTOCAST_TYPES and kind != "meta" and torch.is_autocast_enabled(kind):
+    if tensor.dtype in FLOATS_TO_FP32 and kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return None
 
@@ -121,7 +119,7 @@ def lowered(tensor: Tensor) -> Tensor:
 
 
 def _cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    if tensor.dtype == dtype or tensor.dtype not in _AUTOCAST_TYPES:
+    if tensor.dtype == dtype or tensor.dtype not in FLOATS_TO_FP32:
         return tensor
     check_memory(tensor, name)
     return tensor.to(dtype)

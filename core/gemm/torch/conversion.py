@@ -79,9 +79,8 @@ def convert(
             choose_activations(model, "fp8")
     replacements = _replacements()
     for module in model.modules():
-        if (ours := replacements.get(stock := type_before_parametrizations(module))) and not _is_wrapped(
-            module
-        ):
+        stock = type_before_parametrizations(module)
+        if (ours := replacements.get(stock)) and not _is_wrapped(module):
             # A parametrized layer has a class that was made for it, and that its copies share.
             own = type(module)
             module.__class__ = ours if own is stock else type(own.__name__, (ours,), dict(vars(own)))
@@ -101,7 +100,9 @@ def convert(
     for module in model.modules():
         mlp.fuse(module)
     transformers_experts.select(model, batch_invariant, backend)
-    if remarks := [*[_NOTHING_PACKED] * packed_nothing, *_remarks(model, batch_invariant)]:
+    remarks = [_NOTHING_PACKED] if packed_nothing else []
+    remarks += _remarks(model, batch_invariant)
+    if remarks:
         warnings.warn("; ".join(remarks), stacklevel=2)
     has_fp8 = any(x.activations == "fp8" for x in _packed(model))
     if _layers(model) or _quantizing(model) or has_fp8:
@@ -182,9 +183,8 @@ def _remarks(model: nn.Module, batch_invariant: bool) -> Iterator[str]:
     taken = {id(x): x.numel() for layer in layers for x in _matrices(layer)}
     taken |= {id(x.data): math.prod(x.shape) for module in packed for x in module.matrices().values()}
     left: Counter[str] = Counter()
-    for kind, size in {
-        id(x): (type(one).__name__, x.numel()) for one in others for x in _matrices(one)
-    }.values():
+    once_each = {id(x): (type(one).__name__, x.numel()) for one in others for x in _matrices(one)}
+    for kind, size in once_each.values():
         left[kind] += size
     share = left.total() / (left.total() + sum(taken.values()) or 1)
     if share >= _NOTABLE_SHARE and not switch.chosen:
@@ -197,17 +197,11 @@ def _remarks(model: nn.Module, batch_invariant: bool) -> Iterator[str]:
 
 def _unlike(layers: list[PackedLinear]) -> Iterable[PackedLinear]:
     """One of each kind."""
-    return {
-        (
-            x.matrices()["weight"].packing,
-            x.weight.device,
-            x.bias is None,
-            x.batch_invariant,
-            x.backend,
-            x.activations,
-        ): x
-        for x in layers
-    }.values()
+    kinds = {}
+    for x in layers:
+        settings = x.batch_invariant, x.backend, x.activations
+        kinds[x.matrices()["weight"].packing, x.weight.device, x.bias is None, settings] = x
+    return kinds.values()
 
 
 def warm(model: nn.Module, max_rows: int) -> list[str]:

@@ -2,6 +2,9 @@
 
     sort ─▶ up, which gathers the tokens ─▶ gate ─▶ down ─▶ weighted sum
 
+A *pair* is a token and one expert that it chose, and its *place* is its row once the pairs are sorted by
+expert. z is the result of up, h that of the gate, and y that of down.
+
 That is four launches where the gate is fused, and none waits for the host. The backward pass mirrors it, and
 spreads the tokens out again for the first weights' gradient, so no gathered copy of them is kept.
 """
@@ -77,9 +80,8 @@ def experts_layer(
     routes = Routes(places, tokens, offsets, batch_invariant, backend, can_gather)
     result: Tensor
     if not torch.is_grad_enabled():
-        is_fused = isinstance(gate, str)
         [z] = routes.times(x, up, gathers=True, gate=gate if isinstance(gate, str) else None)
-        [y] = routes.times(z if is_fused else gate(z).to(z.dtype), down)  # type: ignore[operator]
+        [y] = routes.times(z if isinstance(gate, str) else gate(z).to(z.dtype), down)
         result = combine_pairs(y, places, weights, backend)
     elif isinstance(gate, str):
         result = _Gated.apply(x, *up, *down, weights, gate, *routes)  # type: ignore[no-untyped-call]

@@ -11,8 +11,8 @@ from transformers.integrations import finegrained_fp8
 from gemm.torch.aten import SQUARE_BLOCK
 from gemm.torch.handover import is_defined_in
 from gemm.torch.obstacles import obstacle, refuse_handover
+from gemm.torch.offers import multiplies_fp8_blocks
 from gemm.torch.quantized import QuantizingLayer, Weight, quantized_linear
-from gemm.torch.routes import multiplies_fp8_blocks
 
 
 class FP8Linear(QuantizingLayer, finegrained_fp8.FP8Linear):

@@ -15,9 +15,9 @@ from gemm.operands import ROLES, SCALES, Role
 from gemm.torch import activations
 from gemm.torch.obstacles import obstacle, refuse_handover
 from gemm.torch.operators import call, compute
-from gemm.torch.quantizers import dense_stack, dequantized
+from gemm.torch.quantizers import dense_stack, dequantized, spread_scales
 from gemm.torch.repeats import is_under_a_mode
-from gemm.torch.schema import DENSE, FIRST_PACKING, GROUPED, PACKED, Settings, Tensors, shapes_of, split
+from gemm.torch.schema import FIRST_PACKING, PACKED, PRODUCTS, Settings, Tensors, shapes_of, split
 from gemm.torch.tensors import check_memory
 
 _SCALE_NAMES = frozenset(role.name for role in SCALES)
@@ -240,9 +240,7 @@ class _Factor:
         if not self._block:
             return scale
         rows, columns = self._matrices().shape[-2:]
-        return scale.repeat_interleave(self._block[0], -2).repeat_interleave(self._block[1], -1)[
-            ..., :rows, :columns
-        ]
+        return spread_scales(scale, self._block, rows, columns)
 
 
 def _summed(terms: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Tensor:
@@ -256,30 +254,6 @@ def _summed(terms: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Tens
     return terms.sum(axes, dtype=wider).reshape(shape) if axes else terms.to(wider)
 
 
-def _remember_call(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _remember(ctx, *split(inputs), output)
-
-
-def _gradients_of_call(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    return *map(_gradients(ctx, upstream).get, DENSE), *[None] * FIRST_PACKING
-
-
-def _remember_grouped_call(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _remember(ctx, *split(inputs, GROUPED), output)
-
-
-def _gradients_of_grouped_call(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    return *map(_gradients(ctx, upstream).get, GROUPED), *[None] * FIRST_PACKING
-
-
-def _remember_packed_call(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _remember(ctx, *split(inputs, PACKED), output)
-
-
-def _gradients_of_packed_call(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    return *map(_gradients(ctx, upstream).get, PACKED), *(None for _ in Settings._fields)
-
-
 def has_gradient(names: Collection[str], settings: Settings) -> bool:
     """Those of a scaled grouped product would be grouped products in true fp32, which no GPU backend has."""
     return "offsets" not in names or (not settings.packing_a and _SCALE_NAMES.isdisjoint(names))
@@ -291,10 +265,17 @@ def refuse_grouped_gradient() -> None:
     )
 
 
-torch.library.register_autograd("gemm::matmul", _gradients_of_call, setup_context=_remember_call)
-torch.library.register_autograd(
-    "gemm::grouped_matmul", _gradients_of_grouped_call, setup_context=_remember_grouped_call
-)
-torch.library.register_autograd(
-    "gemm::packed_matmul", _gradients_of_packed_call, setup_context=_remember_packed_call
-)
+def _register(operator: str, names: tuple[str, ...]) -> None:
+    of_settings = [None] * (len(Settings._fields) if names == PACKED else FIRST_PACKING)
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _remember(ctx, *split(inputs, names), output)
+
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return *map(_gradients(ctx, upstream).get, names), *of_settings
+
+    torch.library.register_autograd(f"gemm::{operator}", backward, setup_context=remember)
+
+
+for _operator, _names in PRODUCTS.items():
+    _register(_operator, _names)

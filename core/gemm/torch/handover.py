@@ -21,12 +21,9 @@ from gemm.runtime.registry import open_device
 from gemm.torch.calls import lowered_dtype
 from gemm.torch.obstacles import obstacle
 from gemm.torch.repeats import is_fx_tracing
-from gemm.torch.tensors import constant
+from gemm.torch.tensors import FLOATS, PLAIN_CLASSES, constant
 
-#: gemm widens a product of int8 or FP8, and `linear` does not.
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _STOCK_LINEAR = torch._C._nn.linear
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 _function_modes = torch._C._len_torch_function_stack
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -50,7 +47,9 @@ def is_defined_in(function: Any, module: str) -> bool:
 
 def suits_operator(input: Any, weight: Any, bias: Any, is_bound: bool) -> bool:
     """Whether `gemm::linear` may have a call on plain tensors. It hands over whatever C++ can tell."""
-    if type(input) not in _PLAIN or type(weight) not in _PLAIN or not (bias is None or type(bias) in _PLAIN):
+    if type(input) not in PLAIN_CLASSES or type(weight) not in PLAIN_CLASSES:
+        return False
+    if bias is not None and type(bias) not in PLAIN_CLASSES:
         return False
     if is_dynamo_compiling():
         return not (may_be_stored() or reason_to_hand_over(input, weight, bias, is_bound))
@@ -76,7 +75,7 @@ def is_ordinary(weight: Any, bias: Any) -> bool:
     try:
         dtype = weight.dtype
         return (
-            dtype in _FLOATS
+            dtype in FLOATS
             and weight.ndim == 2
             and (bias is None or (bias.dtype is dtype and bias.ndim == 1))
         )
@@ -85,7 +84,11 @@ def is_ordinary(weight: Any, bias: Any) -> bool:
 
 
 def reason_to_hand_over(input: Any, weight: Any, bias: Any, is_bound: bool) -> str | None:
-    """None if gemm gives what `linear` would. A layer that `is_bound` to gemm hears of a device from it."""
+    """None if gemm gives what `linear` would.
+
+    A layer `is_bound` to gemm if it is batch-invariant or names a backend. It is then left to the backend to
+    refuse a device.
+    """
     named = [("the weight", weight), ("the input", input), *([] if bias is None else [("the bias", bias)])]
     if reason := obstacle(*named) or overriding_mode():
         return reason
@@ -94,7 +97,7 @@ def reason_to_hand_over(input: Any, weight: Any, bias: Any, is_bound: bool) -> s
         if type(tensor) is not Tensor and _marks_results(type(tensor)):
             return f"{name} is a {type(tensor).__name__}, which the result must be too"
         is_alike = tensor.dtype == weight.dtype or lowered_dtype(tensor) == dtype
-        if dtype not in _FLOATS or not is_alike or tensor.device != device:
+        if dtype not in FLOATS or not is_alike or tensor.device != device:
             return f"{name} is {tensor.dtype} on {tensor.device}"
     if weight.ndim != 2 or input.ndim == 0 or (bias is not None and bias.ndim != 1):
         return "the weight is not a matrix, or the bias is not a vector"
@@ -141,7 +144,7 @@ def _multiplied_on(device: torch.device) -> set[torch.dtype]:
         except GemmError as refusal:
             refusals.append(str(refusal))
             continue
-        found.update(dtype for dtype in _FLOATS if DType.parse(dtype) in backend.capabilities.dtypes)
+        found.update(dtype for dtype in FLOATS if DType.parse(dtype) in backend.capabilities.dtypes)
     if refusals and not found:  # perhaps a fault of the installation
         why = "; ".join(dict.fromkeys(refusals))
         warnings.warn(f"leaving the layers on {device} to PyTorch: {why}", RuntimeWarning, stacklevel=1)

@@ -18,14 +18,13 @@ from gemm.torch.handover import patch, suits_operator
 from gemm.torch.layers import Linear
 from gemm.torch.mlp_recognition import children_called, parts_of
 from gemm.torch.native import has_layers
+from gemm.torch.offers import backend_of_layers
 from gemm.torch.packed_gate import can_fuse, factors, gated
 from gemm.torch.packed_layers import PackedLinear
 from gemm.torch.recomputation import as_in_forward_pass
-from gemm.torch.routes import backend_of_layers
-from gemm.torch.tensors import allows_tf32, constant
+from gemm.torch.tensors import FLOATS, allows_tf32, constant
 
 _GATED_MLP: Callable[..., Tensor] = torch.ops.gemm.gated_mlp.default
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 class GatedMlp(nn.Module):
@@ -162,7 +161,7 @@ def _has_gate(
     name: str | None,
 ) -> bool:
     """Whether the backend that multiplies the layers has this gate. Fusing must never change the backend."""
-    if dtype not in _FLOATS or not has_layers():
+    if dtype not in FLOATS or not has_layers():
         return False
     backend = backend_of_layers(dtype, str(device), tf32, batch_invariant, name)
     return (

@@ -33,17 +33,16 @@ from gemm.torch.schema import (
     FIRST_PACKING,
     GROUPED,
     PACKED,
+    PRODUCTS,
     Settings,
     Tensors,
+    define,
     schema,
     shapes_of,
     split,
 )
 from gemm.torch.tensors import check_values, has_tangent
 
-#: Any strides work, so a compiler need not restore the ones that it traced.
-_TAGS = [torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout]
-_LAYER_SETTINGS = "bool tf32, bool batch_invariant, str? backend"
 _GATE_INPUTS, _GATE_BIASES = "Tensor input, Tensor gate, Tensor up", "Tensor? gate_bias, Tensor? up_bias"
 
 
@@ -113,7 +112,7 @@ def _halves(settings: Settings) -> int:
     return 2 if settings.activation in GATES else 1
 
 
-def _define(operator: str, names: Sequence[str]) -> None:
+def _define_product(name: str, names: Sequence[str]) -> None:
     def run(*arguments: Any) -> Tensor:
         tensors, settings = split(arguments, names)
         # A graph that was traced earlier comes here unchecked, and PyTorch would take its tangent for zero.
@@ -122,46 +121,44 @@ def _define(operator: str, names: Sequence[str]) -> None:
         with torch.no_grad():
             return compute(tensors, settings)
 
-    torch.library.define(operator, schema(names), tags=_TAGS)
-    torch.library.impl(operator, "CompositeExplicitAutograd", run)
-    torch.library.register_fake(operator, lambda *arguments: _result_like(*split(arguments, names)))
+    define(name, schema(names), run, lambda *arguments: _result_like(*split(arguments, names)))
 
 
-_define("gemm::matmul", DENSE)
-_define("gemm::grouped_matmul", GROUPED)
-_define("gemm::packed_matmul", PACKED)
-for _name, _arguments, _result in (
-    ("linear", "Tensor input, Tensor weight, Tensor? bias", "Tensor"),
-    (
-        "gated_mlp",
-        f"{_GATE_INPUTS}, Tensor down, {_GATE_BIASES}, Tensor? down_bias, str activation",
-        "Tensor",
-    ),
-    ("gate", f"{_GATE_INPUTS}, {_GATE_BIASES}, str activation, bool saves_z", "Tensor[]"),
-    ("gate_gradient", "Tensor of_result, Tensor down, Tensor z, str activation", "Tensor"),
-):
-    torch.library.define(f"gemm::{_name}", f"({_arguments}, {_LAYER_SETTINGS}) -> {_result}", tags=_TAGS)
+def _define_layer(name: str, arguments: str, result: str, fake: Any = None) -> None:
+    define(name, f"({arguments}, bool tf32, bool batch_invariant, str? backend) -> {result}", fake=fake)
 
 
-@torch.library.register_fake("gemm::linear")  # type: ignore[untyped-decorator]
 def _result_of_linear(input: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> Tensor:
     if input.is_meta or weight.is_meta or (bias is not None and bias.is_meta):
-        result = torch.nn.functional.linear(
-            input, weight, bias
-        )  # first, so that bad arguments get its errors
+        # This comes first, so that bad arguments get its errors.
+        result = torch.nn.functional.linear(input, weight, bias)
         check_values(input, weight, bias)
         return result
     return input.new_empty((*input.shape[:-1], weight.shape[0]))
 
 
-@torch.library.register_fake("gemm::gate")  # type: ignore[untyped-decorator]
 def _results_of_gate(input: Tensor, gate: Tensor, up: Tensor, *others: Any) -> list[Tensor]:
     gate_bias, up_bias, _, saves_z = others[:4]
     hidden, _ = _result_of_linear(input, gate, gate_bias), _result_of_linear(input, up, up_bias)
     return [hidden, hidden.new_empty((*input.shape[:-1], 2 * gate.shape[0]))] if saves_z else [hidden]
 
 
-torch.library.register_fake("gemm::gate_gradient", lambda of_result, down, z, *_: z.new_empty(z.shape))
+def _gradient_of_z(of_result: Tensor, down: Tensor, z: Tensor, *_: Any) -> Tensor:
+    return z.new_empty(z.shape)
+
+
+for _name, _names in PRODUCTS.items():
+    _define_product(_name, _names)
+_define_layer("linear", "Tensor input, Tensor weight, Tensor? bias", "Tensor", _result_of_linear)
+_define_layer(
+    "gated_mlp", f"{_GATE_INPUTS}, Tensor down, {_GATE_BIASES}, Tensor? down_bias, str activation", "Tensor"
+)
+_define_layer(
+    "gate", f"{_GATE_INPUTS}, {_GATE_BIASES}, str activation, bool saves_z", "Tensor[]", _results_of_gate
+)
+_define_layer(
+    "gate_gradient", "Tensor of_result, Tensor down, Tensor z, str activation", "Tensor", _gradient_of_z
+)
 
 
 @register_flop_formula(torch.ops.gemm.gate)

@@ -14,14 +14,13 @@ from gemm.dtypes import DType
 from gemm.epilogue import Activation
 from gemm.packing import PackedBytes, parse_packing
 from gemm.runtime.call import Call
-from gemm.runtime.dispatch import automatic_backends
 from gemm.runtime.plans import multiply
-from gemm.runtime.registry import find_backend
 from gemm.torch.calls import lowered, lowered_dtype
 from gemm.torch.handover import may_be_stored, overriding_mode
 from gemm.torch.obstacles import obstacle
-from gemm.torch.routing import operator
-from gemm.torch.tensors import check_values, constant
+from gemm.torch.offers import candidates
+from gemm.torch.schema import operator
+from gemm.torch.tensors import FLOATS_TO_FP32, check_values, constant
 
 
 def can_fuse(x: Any, halves: list[PackedBytes], activation: Activation, backend: str | None) -> bool:
@@ -105,10 +104,8 @@ def _has_gate(
     Halves in act-order may each have an order of K of their own.
     """
     format = parse_packing(packing).format
-    if format.permuted or dtype not in (torch.bfloat16, torch.float16, torch.float32):
+    if format.permuted or dtype not in FLOATS_TO_FP32:
         return False
-    backends = automatic_backends(str(place)) if name is None else [find_backend(name)]
-    able = [
-        x.capabilities for x in backends if (DType.parse(dtype).name, format.name) in x.capabilities.packed
-    ]
+    pair = DType.parse(dtype).name, format.name
+    able = [x.capabilities for x in candidates(place, name) if pair in x.capabilities.packed]
     return bool(able) and all({activation, "separate_up"} <= x.features for x in able)

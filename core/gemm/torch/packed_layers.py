@@ -26,9 +26,9 @@ from gemm.runtime.dispatch import packing_on
 from gemm.runtime.libraries import to_numpy
 from gemm.torch import calls, packed_gate, quantized
 from gemm.torch.layers import linear, result_of
+from gemm.torch.offers import multiplies_fp8_blocks
 from gemm.torch.packed import are_values_loaded, tensor_on
 from gemm.torch.repeats import is_under_a_mode
-from gemm.torch.routes import multiplies_fp8_blocks
 from gemm.torch.transformers_experts import forward_around, known_gate
 
 

@@ -27,8 +27,9 @@ from gemm.torch.aten import ROW_BLOCK, SQUARE_BLOCK
 from gemm.torch.handover import may_be_stored
 from gemm.torch.native import has_layers
 from gemm.torch.obstacles import obstacle
-from gemm.torch.quantizers import dense_stack, dequantized, quantized
-from gemm.torch.tensors import check_memory, check_values, constant
+from gemm.torch.quantizers import dense_stack, dequantized, quantized, spread_scales
+from gemm.torch.schema import define
+from gemm.torch.tensors import FLOATS_TO_FP32, check_memory, check_values, constant
 
 _SETTINGS = "bool batch_invariant, str? backend"
 _OPERANDS = "Tensor input, Tensor weight, Tensor? scales, Tensor? bias"
@@ -119,7 +120,7 @@ def _factors(rows: Tensor, weight: Weight) -> dict[str, Any]:
 def _run(input: Tensor, data: Tensor, scales: Tensor | None, bias: Tensor | None, *others: Any) -> Tensor:
     offsets, packing, activations, batch_invariant, backend = others
     n, k = (weight := Weight(data, scales, packing, activations)).shape
-    if input.dtype not in (torch.float16, torch.bfloat16, torch.float32) or input.shape[-1:] != (k,):
+    if input.dtype not in FLOATS_TO_FP32 or input.shape[-1:] != (k,):
         raise InvalidInput(
             f"the layer takes fp16, bf16 or fp32 rows of {k}, not {input.dtype} of shape {tuple(input.shape)}"
         )
@@ -164,8 +165,7 @@ def _gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _values(data: Tensor, scales: Tensor) -> Tensor:
-    spread = scales.repeat_interleave(SQUARE_BLOCK[0], -2).repeat_interleave(SQUARE_BLOCK[1], -1)
-    return data.float() * spread[..., : data.shape[-2], : data.shape[-1]]
+    return data.float() * spread_scales(scales, SQUARE_BLOCK, *data.shape[-2:])
 
 
 def _sides(packing: str) -> tuple[int, int]:
@@ -179,17 +179,10 @@ def _fp8_places(packing: str) -> tuple[int, ...]:
     return codes.order.padded(codes.shape)[1], scales.offset, scales.offset + scales.nbytes, *scales.shape
 
 
-_TAGS = [torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout]
-torch.library.define(
-    "gemm::quantized_linear",
-    f"({_OPERANDS}, Tensor? offsets, str packing, str activations, {_SETTINGS}) -> Tensor",
-    tags=_TAGS,
-)
-torch.library.define("gemm::fp8_linear", f"({_OPERANDS}, {_SETTINGS}) -> Tensor", tags=_TAGS)
-torch.library.impl("gemm::quantized_linear", "CompositeExplicitAutograd", _run)
+_FURTHER = "Tensor? offsets, str packing, str activations"
+define("quantized_linear", f"({_OPERANDS}, {_FURTHER}, {_SETTINGS}) -> Tensor", _run, _result_like)
+define("fp8_linear", f"({_OPERANDS}, {_SETTINGS}) -> Tensor", fake=_result_like)
 torch.library.register_autograd("gemm::quantized_linear", _gradients, setup_context=_remember)
-torch.library.register_fake("gemm::quantized_linear", _result_like)
-torch.library.register_fake("gemm::fp8_linear", _result_like)
 _QUANTIZED_LINEAR: Callable[..., Tensor] = torch.ops.gemm.quantized_linear.default
 _FP8_LINEAR: Callable[..., Tensor] = torch.ops.gemm.fp8_linear.default
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,11 +18,11 @@ from gemm.layout import MAX_ALIGNMENT, Layout
 from gemm.operands import Operand
 from gemm.packing import Packing, parse_packing
 from gemm.runtime.dispatch import CACHED_PLANS
-from gemm.runtime.libraries import Arrays
 from gemm.runtime.quantizers import best_quantizer, packed_job, plain_job
 from gemm.torch.obstacles import obstacle
 from gemm.torch.repeats import is_under_a_mode
-from gemm.torch.tensors import TORCH
+from gemm.torch.schema import define
+from gemm.torch.tensors import PLAIN_CLASSES, TORCH, stream_on
 
 #: The arguments of `plain_job` after the array, or those of `packed_job`.
 _Target = tuple[Block, DType, bool] | tuple[Packing]
@@ -32,7 +31,7 @@ _ELEMENTS_AT_ONCE = 1 << 26
 
 def quantized(x: Tensor, block: Block, target: DType, is_turned: bool) -> tuple[Tensor, Tensor]:
     """A subclass, a transform or a tracer that knows nothing of gemm is given PyTorch's own operations."""
-    if type(x) in (Tensor, torch.nn.Parameter) and x.dtype != torch.float64 and not obstacle(("x", x)):
+    if type(x) in PLAIN_CLASSES and x.dtype != torch.float64 and not obstacle(("x", x)):
         if torch.compiler.is_compiling():
             values, scales = torch.ops.gemm.quantize.default(
                 x.detach(), block, getattr(torch, target.value), is_turned
@@ -55,6 +54,11 @@ def dequantized(data: Tensor, packing: Packing) -> Tensor:
     """As one operator, since Inductor's own code for the steps can leave a partial block unwritten."""
     values: Tensor = torch.ops.gemm.dequantize.default(data, packing.text)
     return values
+
+
+def spread_scales(scales: Tensor, block: Block, rows: int, columns: int) -> Tensor:
+    """Each element's scale, for matrices of that size."""
+    return scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)[..., :rows, :columns]
 
 
 def dense_stack(values_of: Callable[..., Tensor], size: int, dtype: torch.dtype, *stacks: Tensor) -> Tensor:
@@ -95,7 +99,7 @@ def _plan(
     if not (kernel := best_quantizer(job, str(place))):
         return None
     like = Description(source, str(place), place=place)
-    launch, stream = kernel.run, Arrays(TORCH, like, str(place), {}).stream()
+    launch, stream = kernel.run, stream_on(place)
     scratch = TORCH.scratch(kernel.scratch_bytes, like) if kernel.scratch_bytes else lambda: (None, 0)
     sample = torch.empty(shape, device="meta")
     results = _empty_bytes(sample, *target) if len(target) == 1 else _empty_results(sample, *target)
@@ -103,7 +107,8 @@ def _plan(
 
     def run(x: Tensor, address: int) -> list[Tensor]:
         made, (_owner, at_scratch) = [allocate() for allocate in allocators], scratch()
-        launch(Operands(address, 0, made[0][1], 0, 0, made[-1][1], 0, at_scratch, 1.0, 0.0), stream())
+        at_values, at_scales = made[0][1], made[-1][1]  # the quantiser's D and A's scales
+        launch(Operands(address, 0, at_values, 0, 0, at_scales, 0, at_scratch, 1.0, 0.0), stream())
         return [tensor for tensor, _ in made]
 
     return run
@@ -132,26 +137,20 @@ def _empty_values(data: Tensor, packing: Packing) -> Tensor:
     return data.new_empty((*data.shape[:-1], packing.rows, packing.columns), dtype=torch.float32)
 
 
-def _define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout])
-    torch.library.impl(name, "CompositeExplicitAutograd", run)
-    torch.library.register_fake(name, fake)
-
-
-_define(
-    "gemm::quantize",
+define(
+    "quantize",
     "(Tensor x, int[] block, ScalarType dtype, bool is_turned) -> (Tensor, Tensor)",
     lambda x, block, dtype, is_turned: _quantize(x, tuple(block), DType.parse(dtype), is_turned),
     lambda x, block, dtype, is_turned: _empty_results(x, block, DType.parse(dtype), is_turned),
 )
-_define(
-    "gemm::pack",
+define(
+    "pack",
     "(Tensor x, str packing) -> Tensor",
     lambda x, text: _pack(x, parse_packing(text)),
     lambda x, text: _empty_bytes(x, parse_packing(text))[0],
 )
-_define(
-    "gemm::dequantize",
+define(
+    "dequantize",
     "(Tensor data, str packing) -> Tensor",
     lambda data, text: dequantize(data, parse_packing(text)).contiguous(),
     lambda data, text: _empty_values(data, parse_packing(text)),

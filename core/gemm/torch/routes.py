@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import enum
 import functools
 import itertools
 import math
-import os
 import struct
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,30 +15,27 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from gemm.contract import Backend, Description, Device, Kernel, Operands
+from gemm.contract import Backend, Kernel, Operands
 from gemm.dtypes import DType
 from gemm.errors import InvalidInput, Unsupported
 from gemm.layout import Layout
 from gemm.native import NativeEntry, NativeRun
 from gemm.operands import ROLES, SLOTS, Operand
 from gemm.runtime import dispatch
-from gemm.runtime.call import Options
 from gemm.runtime.families import layer_problem
-from gemm.runtime.libraries import Arrays
 from gemm.runtime.problem import Problem, folded_problem
 from gemm.runtime.quantizers import best_quantizer, plain_job
-from gemm.runtime.registry import find_backend, open_device, registry
-from gemm.spec import Spec
+from gemm.runtime.registry import find_backend, registry
 from gemm.torch import aten
 from gemm.torch.handover import has_backend
-from gemm.torch.tensors import TORCH, constant
+from gemm.torch.offers import NotWorthIt, best_offer, with_precision
+from gemm.torch.tensors import TORCH, stream_on
 
 #: The words of a call that come before those of its arguments, as `call.h` has them.
 _ZERO, _ONE, _RESULT, _SCRATCH, _FIRST_ARGUMENT = range(5)
 _OPERANDS = struct.Struct("".join("d" if name in ("alpha", "beta") else "Q" for name in Operands._fields))
 _DTYPES = {dtype.value: dtype for dtype in DType}
 _MOST_REASONS = 100
-_ORDINARY_SIDE = 128
 _UNCOUNTED = ctypes.c_int64()
 
 
@@ -99,10 +94,6 @@ class _Kept(NamedTuple):
     entry: NativeEntry | None
 
 
-class _NotWorthIt(Unsupported):
-    """gemm could compute the product, and gains nothing by it."""
-
-
 #: What `enable` has been given. The module knows each by its position, and takes 0 to mean disabled.
 choices: list[Backend | None] = [None]
 #: Counts of calls, which the module adds to: those taken, by backend, and those passed on, by reason.
@@ -111,6 +102,7 @@ passed: dict[str, ctypes.c_int64] = {}
 
 _kept: dict[int, _Kept] = {}
 _numbers = itertools.count(1)
+_stream_in_python = functools.cache(stream_on)
 
 
 def route(*question: Any) -> Route:
@@ -122,11 +114,8 @@ def route(*question: Any) -> Route:
     if signature.operator in _OF_FP8_LAYERS:
         try:
             return _OF_FP8_LAYERS[signature.operator](signature)
-        except (
-            InvalidInput,
-            Unsupported,
-        ):  # the layer's operator in Python then gives the result, or the error
-            return Route()
+        except (InvalidInput, Unsupported):
+            return Route()  # the layer's operator in Python then gives the result, or the error
     return _layer_route(signature) if signature.operator in aten.LAYERS else _operator_route(signature)
 
 
@@ -145,13 +134,13 @@ def _operator_route(signature: Signature) -> Route:
     try:
         _check_flags(signature)
         arguments, out = _arguments(signature), None
-        operator = signature.operator.removesuffix("_")
+        operator, is_in_place = signature.operator.removesuffix("_"), signature.operator.endswith("_")
         if signature.overload == "out":
             out = arguments.pop()
-        elif operator != signature.operator:
+        elif is_in_place:
             out = arguments[0]
         product = aten.OPERATORS[operator](*arguments)
-        if out and operator != signature.operator:
+        if is_in_place:
             product = replace(product, resizes_out=False)
         allows_tf32 = signature.allows_tf32 and operator != "aten::addmv"  # which PyTorch never rounds
         answer, backend = _planned(product, out, choices[signature.choice], signature, allows_tf32)
@@ -180,7 +169,7 @@ def _layer_route(signature: Signature) -> Route:
         if not is_bound:
             _check_flags(signature)
         answer, name = _planned(product, None, named, signature, tf32 or signature.allows_tf32)
-    except (InvalidInput, _NotWorthIt):
+    except (InvalidInput, NotWorthIt):
         return Route()
     except Unsupported as refusal:
         if product.options.activation:  # the module then takes the gate in steps, whose products come here
@@ -219,48 +208,10 @@ _OF_FP8_LAYERS = {
 }
 
 
-@constant
-def multiplies_fp8_blocks(device: torch.device, name: str | None) -> bool:
-    """Whether that backend, or else any, has block-scaled FP8 there."""
-    return _multiplies_fp8_blocks(device, name)
-
-
-@functools.cache
-def _multiplies_fp8_blocks(place: torch.device, name: str | None) -> bool:
-    for backend in dispatch.automatic_backends(str(place)) if name is None else [find_backend(name)]:
-        if opened := _opened(backend, str(place)):  # type: ignore[arg-type]  # protocols declare no hash
-            own = backend.capabilities_on(opened)
-            if "block_scale" in own.features and DType.e4m3 in own.dtypes:
-                return True
-    return False
-
-
-def backend_of_layers(
-    dtype: torch.dtype, device: str, allows_tf32: bool, batch_invariant: bool, name: str | None
-) -> Backend | None:
-    """The one that multiplies a converted layer of an ordinary size, or None if PyTorch does."""
-    element, named = DType.parse(dtype), None if name is None else find_backend(name)
-    operands = {slot: Operand(element, Layout.dense((_ORDINARY_SIDE,) * 2)) for slot in "ab"}
-    options = Options(batch_invariant=batch_invariant, b_is_transposed=True)
-    try:
-        problem = folded_problem(operands, _with_precision(options, element, allows_tf32, named))
-        return _offer(problem, named, device).backend
-    except Unsupported:
-        return None
-
-
-def _with_precision(options: Options, dtype: DType, allows_tf32: bool, named: Backend | None) -> Options:
-    if allows_tf32 and dtype is DType.fp32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0":
-        options = options._replace(precision="tf32")
-    if named and options.precision not in named.capabilities.features:  # it is permitted, and not demanded
-        options = options._replace(precision=None)
-    return options
-
-
 def _check_flags(signature: Signature) -> None:
     """The other flags only permit what gemm never does: it sums in fp32, and in a fixed order."""
     if signature.forbids_split_k:
-        raise _NotWorthIt("PyTorch's flags forbid splitting K")
+        raise NotWorthIt("PyTorch's flags forbid splitting K")
 
 
 def _arguments(signature: Signature) -> list[Any]:
@@ -291,12 +242,12 @@ def _planned(
     inputs, options, a = product.inputs, product.options, product.inputs["a"]
     if any(x.is_out and name != "c" for name, x in inputs.items()):
         raise Unsupported("out overlaps an input")
-    options = _with_precision(options, a.dtype, allows_tf32, named)
+    options = with_precision(options, a.dtype, allows_tf32, named)
 
     operands = {name: Operand(x.dtype, x.layout) for name, x in inputs.items()}
     problem = layer_problem(operands, options)
     if problem.is_empty or not problem.spec.k:
-        raise _NotWorthIt("the product is empty")
+        raise NotWorthIt("the product is empty")
     if out and out.dtype is not problem.spec.d.dtype:
         raise InvalidInput("out has another type")
     if out and out.shape != problem.result_shape and product.resizes_out:
@@ -309,7 +260,7 @@ def _planned(
         problem = folded_problem(operands | {"d": Operand(out.dtype, out.layout)}, options)
 
     device = str(a.device)
-    offer, stream = _offer(problem, named, device), _stream_in_python(a.device)
+    offer, stream = best_offer(problem, named, device), _stream_in_python(a.device)
     if signature.is_on_a_share:
         offer = dispatch.offer(problem, offer.backend, offer.device.share(stream()), ())
     kernel, problem = offer.build(), problem.limited_to(offer.backend.capabilities.batch_axes)
@@ -349,41 +300,6 @@ def _running(
     return answer
 
 
-def _offer(problem: Problem, named: Backend | None, device: str) -> dispatch.Offer:
-    """A backend that is named takes all that it can. Any other first says whether it would be slower."""
-    if named:
-        chosen = dispatch.choose_named(problem, named, device, ())
-    else:
-        if not problem.spec.batch_invariant and (reason := _lag(problem.spec, device)):
-            raise _NotWorthIt(reason)
-        chosen = dispatch.choose_best(problem, device, ())
-    if device != "cpu" and not chosen.backend.is_timed_on(chosen.device):
-        _say_untimed(chosen.device.description)
-    return chosen
-
-
-def _lag(spec: Spec, device: str) -> str | None:
-    for backend in dispatch.automatic_backends(device):
-        opened = _opened(backend, device)  # type: ignore[arg-type]  # protocols declare no hash
-        if opened and not (backend.capabilities.lack(spec) or backend.gives_way(spec, opened)):
-            return backend.lag(spec, opened)
-    return None
-
-
-@functools.cache
-def _opened(backend: Backend, device: str) -> Device | None:
-    with contextlib.suppress(Unsupported):
-        return open_device(backend, device)
-    return None
-
-
-@functools.cache
-def _say_untimed(card: str) -> None:
-    warnings.warn(
-        f"gemm's speed has never been measured on the {card}; compare it with `gemm bench`", stacklevel=1
-    )
-
-
 def _sources(product: aten.Product, problem: Problem) -> list[int]:
     words = {name: x.word for name, x in product.inputs.items()} | {"d": _RESULT}
     if problem.transposed:
@@ -392,12 +308,6 @@ def _sources(product: aten.Product, problem: Problem) -> list[int]:
     words["beta"] = product.beta.word if product.beta else _ZERO
     words["scratch"] = _SCRATCH
     return [words.get(name, _ZERO) for name in Operands._fields]
-
-
-@functools.cache
-def _stream_in_python(place: torch.device) -> Callable[[], int]:
-    like = Description(Operand(DType.int8, Layout((), ())), str(place), place=place)
-    return Arrays(TORCH, like, str(place), {}).stream()
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,34 +18,13 @@ from gemm.layout import MAX_ALIGNMENT
 from gemm.routing import Combine, RoutingStep, Sort, Spread
 from gemm.runtime.call import Call
 from gemm.runtime.dispatch import CACHED_PLANS
-from gemm.runtime.libraries import Arrays
 from gemm.runtime.plans import multiply
 from gemm.runtime.registry import find_backend, open_device
-from gemm.torch.repeats import is_under_a_mode
-from gemm.torch.tensors import TORCH, check_memory
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from gemm.torch.schema import operator
+from gemm.torch.tensors import TORCH, check_memory, stream_on
 
 _NO_OPERANDS = dict.fromkeys(Operands._fields, 0)
 _dtype = functools.cache(DType.parse)
-
-
-def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Function], Function]:
-    """An eager call goes round the dispatcher, which would cost more than the rest of it."""
-
-    def define(function: Function) -> Function:
-        name = f"gemm::{function.__name__}"
-        torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout])
-        torch.library.impl(name, "CompositeExplicitAutograd", torch.no_grad()(function))
-        torch.library.register_fake(name, fake)
-        defined = getattr(torch.ops.gemm, function.__name__).default
-
-        def call(*arguments: Any) -> Any:
-            return (defined if torch.compiler.is_compiling() or is_under_a_mode() else function)(*arguments)
-
-        return cast(Function, call)
-
-    return define
 
 
 def _fake_sorting(choices: Tensor, experts: int, _: str) -> list[Tensor]:
@@ -153,7 +132,7 @@ def _bound(step: RoutingStep, name: str, place: torch.device) -> Callable[[dict[
     """What runs the step on tensors that are there."""
     backend, like = find_backend(name), Description(step.inputs["a"], str(place), place=place)
     device = open_device(backend, str(place))
-    launch, stream = backend.build_routing(step, device).run, Arrays(TORCH, like, str(place), {}).stream()
+    launch, stream = backend.build_routing(step, device).run, stream_on(place)
     allocators = {slot: TORCH.allocator(x.layout.shape, x.dtype, like) for slot, x in step.results.items()}
     wanted = {slot: (x.layout.shape, getattr(torch, x.dtype.value), place) for slot, x in step.inputs.items()}
 

@@ -1,15 +1,19 @@
-"""The arguments of gemm's operators, as PyTorch passes them."""
+"""Defining gemm's operators, and their arguments as PyTorch passes them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
+import torch
 from torch import Tensor
 
 from gemm.formats import Block
 from gemm.operands import ROLES, SCALES
 from gemm.packing import Packing, parse_packing
+from gemm.torch.repeats import is_under_a_mode
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 #: A call's input tensors, by their roles' names. Those that are not given are left out.
 Tensors = dict[str, Tensor]
@@ -20,6 +24,7 @@ DENSE = tuple(role.name for role in ROLES.values() if role.kind not in ("result"
 GROUPED = tuple("offsets" if name == "c" else name for name in DENSE)
 #: `gemm::packed_matmul` serves both, for a product that has a packed factor.
 PACKED = (*DENSE, "offsets")
+PRODUCTS = {"matmul": DENSE, "grouped_matmul": GROUPED, "packed_matmul": PACKED}
 
 
 class Settings(NamedTuple):
@@ -86,7 +91,34 @@ def shapes_of(tensors: Tensors, settings: Settings) -> dict[str, tuple[int, ...]
 
 
 def schema(names: Sequence[str]) -> str:
-    optional = ("addend", "scale", *["index"] * (names == PACKED))
-    tensors = (f"Tensor{'?' * (ROLES[name].kind in optional)} {name}" for name in names)
-    packings = ", str? packing_a, str? packing_b" * (names == PACKED)
+    """That of the product whose tensors are `DENSE`, `GROUPED` or `PACKED`."""
+    optional = ("addend", "scale", "index") if names == PACKED else ("addend", "scale")
+    tensors = (f"Tensor? {name}" if ROLES[name].kind in optional else f"Tensor {name}" for name in names)
+    packings = ", str? packing_a, str? packing_b" if names == PACKED else ""
     return f"({', '.join(tensors)}, {_SETTINGS_SCHEMA}{packings}) -> Tensor"
+
+
+def define(name: str, schema: str, run: Any = None, fake: Any = None) -> None:
+    """The operator `gemm::name`. With no `run`, its kernels are the native module's."""
+    # Any strides work, so a compiler need not restore the ones that it traced.
+    tags = [torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout]
+    torch.library.define(f"gemm::{name}", schema, tags=tags)
+    if run:
+        torch.library.impl(f"gemm::{name}", "CompositeExplicitAutograd", run)
+    if fake:
+        torch.library.register_fake(f"gemm::{name}", fake)
+
+
+def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Make a function an operator with no gradient. An eager call skips the dispatcher, which is slow."""
+
+    def decorate(function: Function) -> Function:
+        define(function.__name__, schema, torch.no_grad()(function), fake)
+        defined = getattr(torch.ops.gemm, function.__name__).default
+
+        def call(*arguments: Any) -> Any:
+            return (defined if torch.compiler.is_compiling() or is_under_a_mode() else function)(*arguments)
+
+        return cast(Function, call)
+
+    return decorate

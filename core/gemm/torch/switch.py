@@ -119,7 +119,11 @@ def _choose(wanted: Mapping[str, int]) -> None:
 
 
 def _totals() -> Report:
-    return Report(*({name: x.value for name, x in [*each.items()]} for each in (routes.taken, routes.passed)))
+    return Report(_values(routes.taken), _values(routes.passed))
+
+
+def _values(counts: dict[str, ctypes.c_int64]) -> dict[str, int]:
+    return {name: count.value for name, count in counts.copy().items()}  # another thread may add a name
 
 
 def _is_pytorchs(kind: str) -> bool:

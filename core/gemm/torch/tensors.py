@@ -18,11 +18,19 @@ from gemm.contract import Allocator, ArrayLibrary, Description, Flaw, Recogniser
 from gemm.dtypes import DType
 from gemm.errors import InvalidInput, OutOfMemory, Unsupported
 from gemm.layout import Layout
-from gemm.spec import Operand
+from gemm.operands import Operand
+from gemm.runtime.libraries import Arrays
 from gemm.torch import repeats
 from gemm.torch.repeats import bytes_reached, is_fx_tracing
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+#: The types that a converted layer multiplies. gemm widens a product of int8 or FP8, and PyTorch does not.
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+#: Those that autocast changes, and that may be quantised or meet a packed weight.
+FLOATS_TO_FP32 = (torch.bfloat16, torch.float16, torch.float32)
+#: The classes of tensor that need no further look.
+PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 
 # What Inductor's generated code calls in place of `torch.empty_strided`, at a third of the cost.
 _empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
@@ -159,6 +167,12 @@ class TorchLibrary(ArrayLibrary):
         return array.clamp(0, 2**31 - 1).int() if dtype is DType.int32 else array.float()
 
 
+def stream_on(place: torch.device) -> Callable[[], int]:
+    """What gives the handle of the current stream there. The device's plugin is asked before PyTorch."""
+    like = Description(Operand(DType.int8, Layout((), ())), str(place), place=place)
+    return Arrays(TORCH, like, str(place), {}).stream()
+
+
 def check_memory(tensor: Any, name: str = "") -> None:
     """Refuse a tensor that has outlived its memory, before PyTorch's own operations crash on it."""
     if torch.compiler.is_compiling() or _is_jit_tracing() or not isinstance(tensor, torch.Tensor):
@@ -186,7 +200,10 @@ def _check_storage(held: int, needed: int, prefix: str = "") -> None:
 
 
 def constant(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, which would spend seconds on importing the compiler."""
+    """`torch.compiler.assume_constant_result`, which would spend seconds on importing the compiler.
+
+    Dynamo looks through `functools.cache`, so a cached function is called from a plain one that is marked.
+    """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gemm.contract import Backend
 from gemm.dtypes import DType
 from gemm.epilogue import Activation
 from gemm.layout import MAX_ALIGNMENT, Layout
@@ -21,14 +20,14 @@ from gemm.operands import Operand
 from gemm.runtime import dispatch
 from gemm.runtime.call import Options
 from gemm.runtime.problem import folded_problem
-from gemm.runtime.registry import find_backend
 from gemm.torch.calls import lowered
 from gemm.torch.experts import Projection, experts_layer, layer_around
 from gemm.torch.handover import is_defined_in, may_be_stored, overriding_mode
 from gemm.torch.mlp_recognition import gate_of_activation
 from gemm.torch.obstacles import obstacle, refuse_handover
+from gemm.torch.offers import ORDINARY_SIDE, candidates
 from gemm.torch.recomputation import as_in_forward_pass
-from gemm.torch.tensors import constant
+from gemm.torch.tensors import FLOATS, PLAIN_CLASSES, constant
 
 NAME = "gemm"
 
@@ -36,9 +35,6 @@ _LIBRARY = "transformers.integrations.moe"
 #: The implementations that `convert` replaces. Any other is somebody's considered choice.
 STOCK = (None, "auto", "eager", "grouped_mm", "batched_mm")
 _NEEDS = frozenset({"grouped", "grouped_k", "routing", "bias"})
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_PLAIN = (Tensor, nn.Parameter)
-_ORDINARY_SIDE = 128
 
 
 class _Choice(NamedTuple):
@@ -164,9 +160,11 @@ def _projections(module: Any) -> list[Projection]:
     for name in ("gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"):
         weight: Any = getattr(module, name, None)
         bias = getattr(module, f"{name}_bias") if module.has_bias and weight is not None else None
-        if type(weight) not in _PLAIN or weight.ndim != 3 or not (bias is None or type(bias) in _PLAIN):
+        if type(weight) not in PLAIN_CLASSES or weight.ndim != 3:
             return []
-        if bias is not None and bias.dtype not in (weight.dtype, torch.float32):
+        if bias is not None and (
+            type(bias) not in PLAIN_CLASSES or bias.dtype not in (weight.dtype, torch.float32)
+        ):
             return []
         found.append(Projection(weight if module.is_transposed else weight.mT, bias))
     return found
@@ -179,7 +177,7 @@ def _offer(module: Any, projections: list[Projection], choice: _Choice) -> tuple
     if getattr(module, "has_post_expert_norm", False):
         return "", (), "the experts end in a norm"
     up, down = projections[0].weight, projections[1].weight
-    if up.dtype not in _FLOATS or (down.dtype, down.device) != (up.dtype, up.device):
+    if up.dtype not in FLOATS or (down.dtype, down.device) != (up.dtype, up.device):
         return "", (), f"the experts' weights are {up.dtype} and {down.dtype}"
     if not (_is_in_units(up.shape[1], up.dtype) and _is_in_units(down.shape[2], up.dtype)):
         return "", (), f"a token is not a whole number of {MAX_ALIGNMENT} bytes"
@@ -196,11 +194,11 @@ def _obstacle(place: torch.device, width: int, x: Tensor, choices: Tensor, weigh
         return reason
     if may_be_stored():
         return "the call is being exported or traced"
-    if any(type(one) not in _PLAIN or one.device != place or one.ndim != 2 for _, one in named):
+    if any(type(one) not in PLAIN_CLASSES or one.device != place or one.ndim != 2 for _, one in named):
         return "the inputs are not plain matrices on the experts' device"
     if x.shape != (choices.shape[0], width) or weights.shape != choices.shape:
         return "the sizes of the inputs and the experts differ"
-    if choices.dtype not in (torch.int32, torch.int64) or x.dtype not in _FLOATS:
+    if choices.dtype not in (torch.int32, torch.int64) or x.dtype not in FLOATS:
         return f"the input is {x.dtype}, and top_k_index is {choices.dtype}"
     return None
 
@@ -225,13 +223,10 @@ def _best_backend(
     dtype: torch.dtype, place: torch.device, experts: int, batch_invariant: bool, name: str | None
 ) -> tuple[str, tuple[str, ...], str]:
     """The weights' gradient is the product that asks the most of a backend."""
-    matrix = Operand(DType.parse(dtype), Layout.dense((_ORDINARY_SIDE,) * 2))
+    matrix = Operand(DType.parse(dtype), Layout.dense((ORDINARY_SIDE,) * 2))
     operands = {"a": matrix, "b": matrix, "offsets": Operand(DType.int32, Layout.dense((experts,)))}
     problem = folded_problem(operands, Options(batch_invariant=batch_invariant))
-    backends: list[Backend] = (
-        dispatch.automatic_backends(str(place)) if name is None else [find_backend(name)]
-    )
-    able = [backend for backend in backends if _NEEDS.issubset(backend.capabilities.features)]
+    able = [x for x in candidates(place, name) if _NEEDS.issubset(x.capabilities.features)]
     is_routed = place.type == "cpu" or dtype.itemsize == 2
     for answer in dispatch.survey(problem, able if is_routed else [], str(place), ()):
         if isinstance(answer, dispatch.Offer):
