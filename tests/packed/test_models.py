@@ -84,6 +84,14 @@ def test_the_experts_of_gpt_oss_alone_are_saved_in_its_own_format(tmp_path):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
+def test_a_tied_head_that_was_packed_is_loaded_with_its_own_values(tmp_path):
+    model = gemm.torch.convert(language_model(), weights=lambda _, weight: gemm.pack(weight, "int4"))
+    model.save_pretrained(tmp_path)
+    loaded = gemm.torch.load_model(tmp_path, dtype="auto")
+    assert isinstance(loaded.lm_head, PackedModule)
+    torch.testing.assert_close(loaded(TOKENS).logits, model(TOKENS).logits)
+
+
 @pytest.fixture
 def saved(tmp_path):
     gemm.torch.convert(language_model(), weights="int4").save_pretrained(tmp_path)

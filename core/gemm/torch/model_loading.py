@@ -60,7 +60,7 @@ def load_model(folder: str | os.PathLike[str], *, device: object = "cpu", dtype:
     """A quantised checkpoint as a `transformers` model, whose quantised weights are never dense.
 
     Args:
-        dtype: That of the activations and of the other weights. By default the checkpoint's.
+        dtype: That of the activations and the other weights. By default, or as "auto", the checkpoint's.
     """
     path, place = as_path(folder), device_named(device)
     transformers = importlib.import_module("transformers")
@@ -89,7 +89,7 @@ def load_model(folder: str | os.PathLike[str], *, device: object = "cpu", dtype:
             model, report = Hollowed.from_pretrained(
                 path,
                 config=config,
-                dtype=torch_dtype(dtype) or "auto",
+                dtype="auto" if dtype in (None, "auto") else torch_dtype(dtype),
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
             )
@@ -173,6 +173,12 @@ def _hollow_out(model: Any, checkpoint: Checkpoint, quantised: set[str]) -> list
         for name in ("gate_up_proj", "down_proj") if hollow.place.has_experts else ("weight",):
             delattr(hollow.place.module, name)  # an empty buffer is not loaded, and suits any initialiser
             hollow.place.module.register_buffer(name, torch.empty(0, 0), persistent=False)
+    untied = {f"{hollow.place.name}.weight" for hollow in hollows}  # a packed head has values of its own
+    model.all_tied_weights_keys = {
+        target: source
+        for target, source in model.all_tied_weights_keys.items()
+        if untied.isdisjoint((target, source))
+    }
     base = f"{model.base_model_prefix}."  # which a checkpoint may have or lack, whatever the model does
     own = "|".join(re.escape(hollow.place.name.removeprefix(base)) for hollow in hollows)
     model._keys_to_ignore_on_load_unexpected = {*spare, _PASSED_OVER, rf"^({re.escape(base)})?({own})\."}
