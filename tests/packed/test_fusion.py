@@ -45,7 +45,7 @@ def test_in_inference_an_mlp_is_two_products(kind, monkeypatch):
 
     built, build = [], (backend := find_backend("reference")).build
     monkeypatch.setattr(backend, "build", lambda spec, *rest: built.append(spec) or build(spec, *rest))
-    gemm.torch.warm(modules[0], 2)
+    gemm.torch.warm(mlps(kind, batch_invariant=True)[0], 2)  # whose kernels no other test has built
     assert {spec.m for spec in built if spec.activation == "swiglu"} == {1, 2}
 
 
