@@ -209,3 +209,10 @@ def test_an_illegal_config_is_refused_with_its_rule(config, rule):
     a = np.ones((128, 128), np.float16)
     with pytest.raises(gemm.Unsupported, match=rule):
         gemm.plan(a, a, out_dtype="fp32", backend="sm90", device="emulator", config=config)
+
+
+def test_a_persistent_cluster_that_the_card_has_no_room_for_is_refused(monkeypatch):
+    monkeypatch.setenv("GEMM_EMULATOR_SMS", "2")
+    a = np.ones((128, 128), np.float16)
+    with pytest.raises(gemm.Unsupported, match="a cluster of 4 blocks does not fit"):
+        gemm.plan(a, a, backend="sm90", device="emulator", config="persistent=true,cluster_m=4")

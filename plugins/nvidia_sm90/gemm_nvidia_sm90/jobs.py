@@ -6,7 +6,7 @@ import secrets
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gemm import Spec
+from gemm import Spec, Unsupported
 from gemm_kit import Address, Struct, StructType, ceil_div, divisor, round_up
 from gemm_nvidia_common import NvidiaDevice, most_jobs
 from gemm_nvidia_sm90.geometry import Geometry
@@ -39,6 +39,9 @@ class Jobs:
         """For the product that the kernel sees."""
         config, tiles = geometry.config, most_jobs(spec, geometry.grid(spec), geometry.config.swap)
         resident = device.resident_clusters(geometry.cluster_blocks, 1) if config.persistent else tiles
+        if config.persistent and not resident:
+            blocks = geometry.cluster_blocks
+            raise Unsupported(f"a cluster of {blocks} blocks does not fit on {device.description}")
         uncut = cls(geometry, min(tiles, resident), tiles)
         steps, cut = ceil_div(spec.k, geometry.step_k), tiles % max(resident, 1)
         if not cut or not 0 < config.stream_k < steps:
