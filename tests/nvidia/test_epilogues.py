@@ -65,3 +65,17 @@ def test_fp64_functions_do_not_branch_on_sums_beyond_the_edge(activation):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_each_backend_fuses_each_activation(backend, activation):
     check(backend, "emulator", np.float16, 64, activation)
+
+
+@pytest.mark.parametrize(
+    ("backend", "swap"),
+    [("sm90", True), pytest.param("sm90", False, marks=pytest.mark.slow)]
+    + [pytest.param("sm100", swap, marks=pytest.mark.slow) for swap in (False, True)],
+)
+def test_scale_a_meets_the_sum_before_scale_b_does_whichever_way_the_kernel_lies(backend, swap):
+    """Either `scale_b` first, or the product of the two scales, would leave fp32's range in some element."""
+    a = np.full((2, 16), 16, np.float16)
+    scale_a, scale_b = np.exp2([-120, -80], dtype=np.float32), np.exp2([120, -75], dtype=np.float32)
+    where = {"backend": backend, "device": "emulator", "config": {"swap": swap}}
+    d = gemm.matmul(a, a.T, scale_a=scale_a, scale_b=scale_b, out_dtype="fp32", **where)
+    assert d.tolist() == [[2.0**12, 0], [2.0**52, 2.0**-143]]
