@@ -18,7 +18,7 @@ TILES = {256: 1.0, 128: 0.72, 64: 0.4}
 STEP_K = 32
 
 _SHARED_BYTES = 72 << 10
-_VECTOR_ELEMENTS = 8
+_ELEMENT_BYTES, _VECTOR_ELEMENTS = 2, 8
 _BAND_LINES = 2048
 
 
@@ -41,13 +41,25 @@ class Config:
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * 2 * self.tile * (STEP_K + _VECTOR_ELEMENTS * (self.mma == "wmma")) * 2
+        """A stage has a tile's lines of A and of B. WMMA's are padded by a vector."""
+        pitch = STEP_K + (_VECTOR_ELEMENTS if self.mma == "wmma" else 0)
+        return self.stages * 2 * self.tile * pitch * _ELEMENT_BYTES
 
 
-def is_k_major(by_k: Operand) -> bool:
-    """For A, or B transposed: whether a thread's vector should run along K."""
-    layout = by_k.layout
-    if order := layout.direct_order(by_k.dtype.itemsize):
+def factor_lines(spec: Spec) -> tuple[Operand, Operand]:
+    """A, and B (or a half of it) transposed, so that K runs along the rows of both."""
+    return spec.a, half(spec, "b").transposed()
+
+
+def k_major(spec: Spec) -> tuple[bool, bool]:
+    """For A and for B, whether a thread's vector runs along K."""
+    a, b = map(_is_k_major, factor_lines(spec))
+    return a, b
+
+
+def _is_k_major(lines: Operand) -> bool:
+    layout = lines.layout
+    if order := layout.direct_order(lines.dtype.itemsize):
         return order == "r"
     return abs(layout.strides[-1]) <= abs(layout.strides[-2])
 
@@ -76,7 +88,7 @@ def cost(spec: Spec, config: Config, processors: int) -> float:
 
 def check(config: Config, spec: Spec) -> None:
     """The one legality check."""
-    fits_wmma = spec.a.dtype is DType.fp16 and is_k_major(spec.a) and is_k_major(half(spec, "b").transposed())
+    fits_wmma = spec.a.dtype is DType.fp16 and all(k_major(spec))
     _require(config.tile in TILES, "tile is 256, 128 or 64")
     _require(config.stages in (1, 2), "stages is 1 or 2")
     _require(config.band >= 1, "band is at least 1")

@@ -15,14 +15,13 @@ from gemm_kit import (
     check_count,
     epilogue_arguments,
     epilogue_parameters,
-    half,
     half_addresses,
     input_parameters,
     kernel_name,
     schedule_argument,
     strided_argument,
 )
-from gemm_musa_s4000.config import STEP_K, Config, is_k_major
+from gemm_musa_s4000.config import STEP_K, Config, factor_lines, k_major
 
 KERNELS = Path(__file__).parent / "kernels"
 #: mcc's default, mp_21, has no MMA.
@@ -32,14 +31,13 @@ _BUILTINS = {DType.fp16: "__musa_fmma_m32n32k16_mma", DType.bf16: "__musa_bfmma_
 
 
 def launch_for(spec: Spec, config: Config) -> Launch:
-    inputs, product = {"a": spec.a, "b": half(spec, "b").transposed()}, Product.of(spec)
+    a, b = factor_lines(spec)
+    product = Product.of(spec)
     grid = (ceil_div(spec.m, config.tile), ceil_div(spec.sum_columns, config.tile))
-    k_major = is_k_major(inputs["a"]), is_k_major(inputs["b"])
+    orders = k_major(spec)
     arguments = arguments_type(KERNELS / "shape.muh", spec)(
-        a=strided_argument(spec.a, product.addresses["a"]),
-        b=[
-            strided_argument(inputs["b"], address) for address in half_addresses(spec, product.addresses, "b")
-        ],
+        a=strided_argument(a, product.addresses["a"]),
+        b=[strided_argument(b, address) for address in half_addresses(spec, product.addresses, "b")],
         epilogue=epilogue_arguments(product),
         schedule=schedule_argument(*grid, spec.batch, config.band, runs_down=False),
         k=check_count("K", spec.k),
@@ -50,12 +48,13 @@ def launch_for(spec: Spec, config: Config) -> Launch:
         "GEMM_BUILTIN": _BUILTINS[spec.a.dtype],
         "GEMM_STAGES": config.stages,
         "GEMM_SHARED_BYTES": config.shared_bytes,
-        **{f"GEMM_{slot.upper()}_ALIGNED": is_aligned(operand) for slot, operand in inputs.items()},
-        **input_parameters(spec, k_major),
+        "GEMM_A_ALIGNED": is_aligned(a),
+        "GEMM_B_ALIGNED": is_aligned(b),
+        **input_parameters(spec, orders),
         **epilogue_parameters(spec, in_pairs=False),
     }
     name = kernel_name(
-        "musa", spec, k_major, (config.tile, config.tile, STEP_K), config.mma, f"s{config.stages}"
+        "musa", spec, orders, (config.tile, config.tile, STEP_K), config.mma, f"s{config.stages}"
     )
     return Launch(
         Program.of(KERNELS / "gemm.mu", name, TARGET, parameters),

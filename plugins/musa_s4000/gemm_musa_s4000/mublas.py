@@ -24,6 +24,16 @@ _COMPUTE_FP32 = 68
 _ALGORITHMS = {"tensor": 1, "default": 0}
 _MOST = 2**31 - 1
 
+#: An address, a type and a pitch.
+_MATRIX = (c_void_p, c_int, c_int)
+_GEMM_ARGUMENTS = (
+    c_void_p,  # the handle
+    *(c_int,) * 5,  # the orders of A and B, then M, N and K
+    *(POINTER(c_float), *_MATRIX, *_MATRIX),  # alpha, A and B
+    *(POINTER(c_float), *_MATRIX),  # beta and C
+    *(c_int, c_int),  # the type of the sums, and the algorithm
+)
+
 
 @dataclass(frozen=True)
 class Config:
@@ -35,25 +45,12 @@ class _Library:
 
     def __init__(self, library: ctypes.CDLL, device: MusaDevice) -> None:
         self._library, self._device, self._lock = library, device, threading.Lock()
-        matrix, scalar = (c_void_p, c_int, c_int), POINTER(c_float)
-        library.mublasGemmEx.argtypes = (
-            c_void_p,
-            *(c_int,) * 5,
-            scalar,
-            *matrix,
-            *matrix,
-            scalar,
-            *matrix,
-            c_int,
-            c_int,
-        )
+        library.mublasGemmEx.argtypes = _GEMM_ARGUMENTS
         library.mublasSetStream.argtypes = (c_void_p, c_void_p)
         self._handle = c_void_p()
+        create = "mublasCreate_v2" if hasattr(library, "mublasCreate_v2") else "mublasCreate"
         with device.context:
-            self._call(
-                "mublasCreate_v2" if hasattr(library, "mublasCreate_v2") else "mublasCreate",
-                byref(self._handle),
-            )
+            self._call(create, byref(self._handle))
 
     def multiply(self, stream: int, *arguments: object) -> None:
         with self._lock, self._device.context:
@@ -102,23 +99,15 @@ class Mublas(Backend):
     def build(self, spec: Spec, config: Config, device: Device) -> Kernel:
         """The library is column-major, so it is asked for Dᵀ = Bᵀ @ Aᵀ."""
         (a_order, a_pitch), (b_order, b_pitch) = _column_major(spec.a, "a"), _column_major(spec.b, "b")
-        d_pitch, kind, library = (
-            _column_major(spec.d, "out")[1],
-            _TYPES[spec.a.dtype],
-            _started(cast(MusaDevice, device)),
-        )
+        _, d_pitch = _column_major(spec.d, "out")
+        kind, library = _TYPES[spec.a.dtype], _started(cast(MusaDevice, device))
+        shape = (b_order, a_order, spec.n, spec.m, spec.k)
+        how = (_COMPUTE_FP32, _ALGORITHMS[config.algorithm])
 
         def run(operands: Operands, stream: int) -> None:
             inputs = (operands.b, kind, b_pitch, operands.a, kind, a_pitch)
             output = (operands.d, _TYPES[spec.d.dtype], d_pitch)
-            alpha, beta, how = (
-                c_float(operands.alpha),
-                c_float(0),
-                (_COMPUTE_FP32, _ALGORITHMS[config.algorithm]),
-            )
-            library.multiply(
-                stream, b_order, a_order, spec.n, spec.m, spec.k, alpha, *inputs, beta, *output, *how
-            )
+            library.multiply(stream, *shape, c_float(operands.alpha), *inputs, c_float(0), *output, *how)
 
         return Kernel("mublasGemmEx", run, frozenset({config.algorithm}))
 

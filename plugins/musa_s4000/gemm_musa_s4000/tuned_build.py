@@ -15,9 +15,9 @@ from gemm import DeviceArray, DeviceError, Spec
 from gemm.contract import Backend, Operands, Variant
 from gemm.spec import ROLES
 from gemm.verification import example_of, verify_gradient
-from gemm_kit import Program, cache, half, terms
+from gemm_kit import Program, cache, terms
 from gemm_musa_s4000 import pymusa
-from gemm_musa_s4000.config import STEP_K, Config, is_k_major
+from gemm_musa_s4000.config import STEP_K, Config, k_major
 from gemm_musa_s4000.device import MusaDevice, compile_probe, compile_program
 from gemm_musa_s4000.launches import launch_for
 from gemm_musa_s4000.pymusa import compiler
@@ -88,9 +88,8 @@ class Trial:
         Each term is constant, so it reads the same whichever of its strides the binary takes for zero.
         """
         spec, m, n = self.spec, self.config.tile + 40, self.config.tile + 24
-        layout = ("r" if is_k_major(spec.a) else "c") + (
-            "c" if is_k_major(half(spec, "b").transposed()) else "r"
-        )
+        a_k_major, b_k_major = k_major(spec)
+        layout = ("r" if a_k_major else "c") + ("c" if b_k_major else "r")
         recipe = Variant("", spec.a.dtype, spec.d.dtype, layout=layout)
         given = replace(example_of(recipe, self.backend), shape=(m, spec.halves * n, 3 * STEP_K + 8)).arrays
         values = {"a": given["a"], "b": given["b"]}
@@ -118,11 +117,11 @@ class Trial:
             return False
         if "bias" in values:
             values["bias"] = values["bias"][0]
-        d, z_out, values["bound"] = values.pop("d"), values.pop("z_out", None), "exact"
-        if z_out is not None and not gemm.verify(z_out, **values):
+        d, z_out = values.pop("d"), values.pop("z_out", None)
+        if z_out is not None and not gemm.verify(z_out, **values, bound="exact"):
             return False
         check: Any = verify_gradient if self.spec.z_in else gemm.verify
-        return bool(check(d, **values, activation=self.spec.activation))
+        return bool(check(d, **values, activation=self.spec.activation, bound="exact"))
 
 
 @functools.cache

@@ -6,8 +6,8 @@ from typing import Any
 
 from gemm import DType, Spec
 from gemm.contract import Variant
-from gemm_kit import half, variants_sharing
-from gemm_musa_s4000.config import STEP_K, Config, is_k_major
+from gemm_kit import variants_sharing
+from gemm_musa_s4000.config import STEP_K, Config, factor_lines, k_major
 from gemm_musa_s4000.launches import is_aligned
 
 
@@ -27,11 +27,13 @@ VARIANTS = (
 
 
 def variants_of(spec: Spec, config: Config) -> frozenset[str]:
-    inputs = {"a": spec.a, "b": half(spec, "b").transposed()}
     names = {f"{config.mma}-{spec.a.dtype}", f"tile-{config.tile}"}
     names.add("asynchronous" if config.stages == 2 else "through-registers")
     if config.mma == "builtin":
-        names |= {f"{slot}-{'k' if is_k_major(operand) else 'mn'}-major" for slot, operand in inputs.items()}
-    if not all(map(is_aligned, inputs.values())):
+        names |= {
+            f"{slot}-{'k' if along_k else 'mn'}-major"
+            for slot, along_k in zip("ab", k_major(spec), strict=True)
+        }
+    if not all(map(is_aligned, factor_lines(spec))):
         names.add("unaligned")
     return frozenset(names)

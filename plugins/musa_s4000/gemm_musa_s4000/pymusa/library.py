@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-from collections.abc import Iterator
 from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -72,13 +71,9 @@ def sdk_folder() -> Path:
 
 def load(name: str) -> ctypes.CDLL | None:
     """A library of the SDK. MUSA_HOME, if it is set, goes before the system's own search."""
-
-    def places() -> Iterator[str]:
-        system = [f"lib{name}.so.1", f"lib{name}.so"]
-        in_sdk = [str(sdk_folder() / "lib" / file) for file in system]
-        yield from in_sdk + system if os.environ.get("MUSA_HOME") else system + in_sdk
-
-    for place in places():
+    system = [f"lib{name}.so.1", f"lib{name}.so"]
+    in_sdk = [str(sdk_folder() / "lib" / file) for file in system]
+    for place in in_sdk + system if os.environ.get("MUSA_HOME") else system + in_sdk:
         try:
             return ctypes.CDLL(place)
         except OSError:
