@@ -60,7 +60,8 @@ def variants_sharing(
 ) -> list[Variant]:
     """Variants that one recipe reaches, which spares the conformance suite a compilation for each.
 
-    `tile` is in the kernel's own M and N, and its K is one step over every range.
+    `names` are separated by spaces, and `recipe` holds further keywords of `Variant`. `tile` is in the
+    kernel's own M and N, and its K is one step over every range.
     """
     down, along = (
         tuple(sorted({side, side * config.get(count, 1)}))

@@ -106,9 +106,9 @@ def _gate_arguments(product: Product) -> Struct:
     spec, addresses = product.spec, product.addresses
     present = terms(spec) | {"z_in": spec.z_in}
     ups = {slot: half_addresses(spec, addresses, slot)[-1] for slot, term in present.items() if term}
-    further = [*map(strided_argument, outputs(spec), output_addresses(spec, addresses)), _absent(), _absent()]
+    _, *further = map(strided_argument, outputs(spec), output_addresses(spec, addresses))
     return _GATE(
-        further=further[1:3],
+        further=[*further, _absent(), _absent()][:2],
         z_in=strided_argument(spec.z_in, addresses.get("z_in")),
         **{f"{slot}_up": ups.get(slot) for slot in ("c", "bias", "scale_b", "z_in")},
     )
@@ -118,11 +118,11 @@ def _gate_arguments(product: Product) -> Struct:
 def _formulas(epilogue: Epilogue, real: DType, swaps_scales: bool) -> Mapping[str, str]:
     other = {slot: ROLES[slot].partner for slot in _SCALES} if swaps_scales else {}
     loads = {slot: f"load({other.get(slot, slot)}, down, right)" for slot in (*_SCALES, "bias")}
+    # In fp64, the inexact functions are the compiler's own, which branch on their argument.
+    functions_branch = real is DType.fp64 and any(function.roundings for function in epilogue.functions)
     return {
         "GEMM_LINEAR": as_cpp(epilogue.linear, real, loads | {"c": "load_c(c, down, right)"}),
-        "GEMM_FUNCTIONS_BRANCH": str(
-            int(real is DType.fp64 and any(one.roundings for one in epilogue.functions))
-        ),
+        "GEMM_FUNCTIONS_BRANCH": str(int(functions_branch)),
         "GEMM_ACTIVATION": ", ".join(as_cpp(output, real, {}) for output in epilogue.outputs),
     }
 

@@ -19,13 +19,10 @@ def kernel_name(
     if bool(spec.a.packing) != bool(spec.b.packing):
         inputs = "".join(spec.formats.pair)
     orders = ("r" if k_major[0] else "c") + ("c" if k_major[1] else "r")
-    words: tuple[str, ...] = (backend, inputs, f"{spec.d.dtype}", orders, "{}x{}x{}".format(*tile), *marks)
-    words += ("grouped" * spec.has_row_groups, "groupedk" * spec.groups_along_k, "gather" * bool(spec.rows))
-    words += (
-        spec.activation or "halves",
-        "gradient" * bool(spec.z_in),
-        "z" * bool(spec.z_out),
-    ) * spec.pairs_columns
+    words = [backend, inputs, f"{spec.d.dtype}", orders, "{}x{}x{}".format(*tile), *marks]
+    words += ["grouped" * spec.has_row_groups, "groupedk" * spec.groups_along_k, "gather" * bool(spec.rows)]
+    if spec.pairs_columns:
+        words += [spec.activation or "halves", "gradient" * bool(spec.z_in), "z" * bool(spec.z_out)]
     return "_".join(filter(None, words))
 
 

@@ -220,7 +220,9 @@ template <class OutputType, class C, class Bias, class ScaleA, class ScaleB, cla
     const Element element = unpack(apply<true, output>(sums, sums, down, right)).first;
     if constexpr (output + 1 < outputs) write_one<output + 1>(sums, down, right);
     const Strided& to = output_of(arguments, output);
-    if (down < rows_left && right < columns_left) origins[output][down * to.row_stride + right * to.column_stride] = element;
+    if (down < rows_left && right < columns_left) {
+      origins[output][down * to.row_stride + right * to.column_stride] = element;
+    }
   }
 
  private:

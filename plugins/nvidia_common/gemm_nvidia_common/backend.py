@@ -17,7 +17,7 @@ from gemm_kit import FLOATS, Address, Launch, Product, Program, fingerprint_with
 from gemm_nvidia_common import background, lags, native_launch
 from gemm_nvidia_common.card import NvidiaDevice
 from gemm_nvidia_common.catalogue import Compilation, programs
-from gemm_nvidia_common.compiler import KERNELS, is_cached
+from gemm_nvidia_common.compiler import idle_program, is_cached
 from gemm_nvidia_common.data_sheets import SHEETS, NvidiaSheet
 from gemm_nvidia_common.devices import open_nvidia
 from gemm_nvidia_common.emulation_limit import check_emulable
@@ -114,7 +114,8 @@ class NvidiaBackend(Backend):
     def build(self, spec: Spec, config: Any, device: Device) -> Kernel:
         if device.emulated:
             check_emulable(spec, self.emulation_cost(spec))
-        design = self._whole_design(spec, config, gpu := cast(NvidiaDevice, device))
+        gpu = cast(NvidiaDevice, device)
+        design = self._whole_design(spec, config, gpu)
         if not device.emulated:
             self._compile_siblings(spec, config, gpu, design)
         return Kernel(
@@ -139,8 +140,8 @@ class NvidiaBackend(Backend):
 
         for program in programs(spec, lambda example: self.choices(self._main_spec(example), gpu), launches):
             yield Compilation.of(program, gpu.emulated)
-        if not gpu.emulated:  # a card is asked with this one how many clusters it runs
-            yield Compilation(Program(KERNELS / "idle.cu", "gemm_idle", gpu.card.target))
+        if not gpu.emulated:
+            yield Compilation(idle_program(gpu.card.target))
 
     def build_native(self) -> None:
         native_launch.library()
@@ -198,6 +199,14 @@ class NvidiaBackend(Backend):
             raise Unsupported(f"{self.name} cannot run this product: {obstacle}; backend sm80 can")
         return Sections(spec).typical
 
+    def _whole_design(self, spec: Spec, config: Any, device: NvidiaDevice) -> Design:
+        """The subclass's design, repeated for each section of D or run of K if the product needs those."""
+        if self._splits(spec) and (sections := Sections(spec)).largest is not spec:
+            return self._in_sections(sections, config, device)
+        if has_wide_sums(spec):
+            return self._in_runs(spec, config, device)
+        return self.design(spec, config, device)
+
     def _in_sections(self, sections: Sections, config: Any, device: NvidiaDevice) -> Design:
         listed = list(sections)
         designs = {
@@ -208,11 +217,7 @@ class NvidiaBackend(Backend):
         scratch_bytes = max(design.scratch_bytes for design in designs.values())
         return replace(designs[sections.largest], launches=launches, scratch_bytes=scratch_bytes)
 
-    def _whole_design(self, spec: Spec, config: Any, device: NvidiaDevice) -> Design:
-        if self._splits(spec) and (sections := Sections(spec)).largest is not spec:
-            return self._in_sections(sections, config, device)
-        if not has_wide_sums(spec):
-            return self.design(spec, config, device)
+    def _in_runs(self, spec: Spec, config: Any, device: NvidiaDevice) -> Design:
         runs = Runs(spec)
         designs = [self.design(run, config, device) for run in runs]
         launches = [runs.placed(index, one) for index, run in enumerate(designs) for one in run.launches]

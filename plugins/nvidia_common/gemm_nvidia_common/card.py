@@ -10,6 +10,13 @@ from typing import Protocol
 from gemm.contract import Device, Operands
 from gemm_kit import Launch
 
+WARP_THREADS = 32
+#: The widest load or store, and the unit in which TMA addresses memory.
+VECTOR_BYTES = 16
+#: That of a call's scratch memory, which each array in it keeps.
+SCRATCH_ALIGNMENT = 256
+_LARGEST_CLUSTER = 8
+
 
 @dataclass(frozen=True)
 class Card:
@@ -25,6 +32,11 @@ class Card:
     @property
     def target(self) -> str:
         return "sm_{}{}".format(*self.capability)
+
+    @property
+    def cluster_sizes(self) -> Sequence[int]:
+        """Those of more than one block."""
+        return range(2, _LARGEST_CLUSTER + 1) if self.capability >= (9, 0) else ()
 
     def shared_budget(self, blocks_per_sm: int) -> int:
         """The most shared memory that a block can ask for, if so many are to fit on one SM."""

@@ -20,6 +20,8 @@ Fields = Mapping[str, Any]
 _DRAWS, _LIKELY_ROWS = 96, 2048
 #: Its multiples, less their whole parts, cover the unit interval evenly however few are taken.
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
+#: This power of a number in that interval favours the short prompts.
+_SKEW = 1.75
 #: Every choice is legal here: K is long enough to be cut up, and D is small enough for its parts to fit.
 _PROBE_SIDE, _PROBE_K = 256, 1 << 15
 #: With two packed factors, a narrow tile is legal only if it spans D.
@@ -81,7 +83,7 @@ def _examples(spec: Spec, choices: Callable[[Spec], Iterable[Fields]]) -> Iterat
 def _likely_rows(seen: int) -> list[int]:
     """One row, as in decoding, and then prompts of every length, of which the short are commoner."""
     most = max(_LIKELY_ROWS, 2 * seen)
-    return [max(1, round(most * (draw * _GOLDEN_RATIO % 1) ** 1.75)) for draw in range(_DRAWS)]
+    return [max(1, round(most * (draw * _GOLDEN_RATIO % 1) ** _SKEW)) for draw in range(_DRAWS)]
 
 
 def _of_kind(spec: Spec, m: int, n: int, k: int) -> Spec:

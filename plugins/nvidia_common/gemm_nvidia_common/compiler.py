@@ -64,6 +64,11 @@ class _Turn:
 _turns: weakref.WeakValueDictionary[tuple[int, str], _Turn] = weakref.WeakValueDictionary()
 
 
+def idle_program(target: str) -> Program:
+    """The kernel with which a card is asked how many clusters it runs."""
+    return Program(KERNELS / "idle.cu", "gemm_idle", target)
+
+
 @functools.lru_cache(maxsize=256)
 def compile_ptx(program: Program) -> str:
     """The PTX that `compile_cubin` assembles, with line information."""

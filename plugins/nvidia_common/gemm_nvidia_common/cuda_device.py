@@ -18,7 +18,7 @@ from gemm import OutOfMemory, Unsupported
 from gemm.contract import Buffer, Operands, Roofline
 from gemm_kit import Address, Launch, Program
 from gemm_nvidia_common.card import Card, NvidiaDevice
-from gemm_nvidia_common.compiler import KERNELS, compile_cubin
+from gemm_nvidia_common.compiler import KERNELS, compile_cubin, idle_program
 from gemm_nvidia_common.cuda_launch import Launcher
 from gemm_nvidia_common.driver import call, driver, failure, seconds_between
 from gemm_nvidia_common.driver_structs import launch_config
@@ -31,7 +31,9 @@ _SM_OPERATIONS = {
     (10, 0): {"fp16": 8192, "bf16": 8192, "e4m3": 16384, "e5m2": 16384, "int8": 16384, "tf32": 4096}
     | {"fp32": 256, "fp64": 128},
 }
-_LARGEST_CLUSTER = 8
+#: As the driver numbers CUDA 12.4.
+_FIRST_WITH_GREEN_CONTEXTS = 12040
+#: The launch of `small.cu`, and the memory that it adds to.
 _SMALL_BLOCKS, _SMALL_THREADS, _SMALL_BYTES = 4, 256, 4096 * 4
 
 
@@ -118,13 +120,13 @@ class CudaDevice(NvidiaDevice):
     def _measure_share(self, identity: int, context: int) -> CudaDevice:
         """The identity keeps the cache right, since a destroyed context's handle can be given out again."""
         with _pushed(context):
-            if not self._is_on_card() or self._version < 12040:  # which brought green contexts
+            if not self._is_on_card() or self._version < _FIRST_WITH_GREEN_CONTEXTS:
                 return self._elsewhere
             kind = driver().CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
             sm_count = int(call("cuCtxGetDevResource", context, kind).sm.smCount)
             if sm_count == self.card.sm_count:
                 return self._elsewhere
-            sizes = range(2, _LARGEST_CLUSTER + 1) if self.card.capability >= (9, 0) else ()
+            sizes = self.card.cluster_sizes
             clusters = {(size, each): self._count_clusters(size, each) for size in sizes for each in (1, 2)}
         share = copy.copy(self)
         share.card, share._clusters = replace(self.card, sm_count=sm_count), clusters
@@ -233,7 +235,7 @@ class CudaDevice(NvidiaDevice):
 
     def _count_clusters(self, cluster_size: int, blocks_per_sm: int) -> int:
         """In the current context. The driver refuses a size that a green context has no room for."""
-        program = Program(KERNELS / "idle.cu", "gemm_idle", self.card.target)
+        program = idle_program(self.card.target)
         shared_bytes, cluster = self.card.shared_budget(blocks_per_sm), (cluster_size, 1, 1)
         config = launch_config(Launch(program, cluster, (128, 1, 1), (), cluster, shared_bytes))
         status, count = driver().cuOccupancyMaxActiveClusters(self._function(program), config)

@@ -22,7 +22,7 @@ from gemm_nvidia_common.tensor_maps import TensorMap, corrected
 if TYPE_CHECKING:
     from gemm_nvidia_common.cuda_device import CudaDevice
 
-#: For each address at which a tensor map's bytes are kept, that map's table. All are emptied when it is full.
+#: Bounds the frames' tables of encoded maps: it lists a table once for each entry. When it is full, all go.
 _tables: list[dict[int, bytes]] = []
 #: Several times what one pass through a large model needs, in about 3 MB.
 _MOST_ENCODED = 10_000

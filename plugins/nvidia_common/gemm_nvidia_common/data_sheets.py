@@ -11,8 +11,6 @@ from gemm.diagnostics import DataSheet
 from gemm_kit import Launch
 from gemm_nvidia_common.card import Card, NvidiaDevice
 
-_LARGEST_CLUSTER = 8
-
 
 class NvidiaSheet(DataSheet, NvidiaDevice):
     def __init__(
@@ -29,8 +27,7 @@ class NvidiaSheet(DataSheet, NvidiaDevice):
     @classmethod
     def of(cls, device: NvidiaDevice) -> NvidiaSheet:
         """A card that is present, as another process can plan for it."""
-        sizes = range(2, _LARGEST_CLUSTER + 1) if device.card.capability >= (9, 0) else ()
-        clusters = {size: device.resident_clusters(size, 1) for size in sizes}
+        clusters = {size: device.resident_clusters(size, 1) for size in device.card.cluster_sizes}
         return cls(device.description, device.card, device.roofline, clusters)
 
     def resident_clusters(self, cluster_size: int, blocks_per_sm: int) -> int:

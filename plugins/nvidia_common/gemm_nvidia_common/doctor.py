@@ -8,6 +8,7 @@ import os
 import uuid
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 
 from gemm import GemmError
@@ -63,8 +64,7 @@ def _bindings() -> Finding:
 
 def _trial_kernel() -> Program:
     """One that no cache holds yet."""
-    parameters = {"GEMM_TRIAL": uuid.uuid4().hex}
-    return Program.of(compiler.KERNELS / "idle.cu", "gemm_idle", "sm_80", parameters)
+    return replace(compiler.idle_program("sm_80"), parameters=(("GEMM_TRIAL", uuid.uuid4().hex),))
 
 
 def _compiling(subject: str, program: Program) -> Finding:
@@ -115,8 +115,7 @@ def _card(name: str, can_compile: bool) -> Finding:
         cure = "use an A100, an RTX 30 or any later card; backend reference runs on the CPU"
         return Finding(name, "fault", f"{text}, is older than sm_80", cure)
     if can_compile:
-        # The kernel for occupancy queries, which the card will need anyway.
-        idle = Program(compiler.KERNELS / "idle.cu", "gemm_idle", device.card.target)
+        idle = compiler.idle_program(device.card.target)  # which the card will need anyway
         if (compiling := _compiling(name, idle)).state == "fault":
             return Finding(name, "fault", f"{text}: {compiling.text}", compiling.cure)
     return Finding(name, "ok", text)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 
 from gemm import Spec, Unsupported
+from gemm_kit import ceil_div
 
 #: The emulator's time goes by tiles and by steps along K, and a thin tile costs nearly what a full one does.
+#: K counts bytes here.
 _TILE = (128, 128, 128)
 #: What writing a tile costs, in such steps.
 _STEPS_PER_TILE = 16
@@ -25,7 +27,7 @@ def check_emulable(spec: Spec, cost: int = 1) -> None:
         return
     while max(sizes) > max(_TILE) and batch * _steps(*sizes) > most:
         longest = sizes.index(max(sizes))
-        sizes[longest] = 1 << (sizes[longest] - 1).bit_length() - 1
+        sizes[longest] = 1 << ((sizes[longest] - 1).bit_length() - 1)  # the next power of two below it
     smaller = f"{sizes[0]}x{sizes[1] // spec.halves}x{sizes[2] // spec.a.dtype.itemsize}"
     if batch > 1:
         smaller += f" in a batch of {min(batch, most // _steps(*sizes))}"
@@ -34,5 +36,5 @@ def check_emulable(spec: Spec, cost: int = 1) -> None:
 
 
 def _steps(*sizes: int) -> int:
-    rows, columns, depth = (-(-size // side) for size, side in zip(sizes, _TILE, strict=True))
+    rows, columns, depth = (ceil_div(size, side) for size, side in zip(sizes, _TILE, strict=True))
     return rows * columns * (depth + _STEPS_PER_TILE)

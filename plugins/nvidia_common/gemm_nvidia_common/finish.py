@@ -22,8 +22,9 @@ from gemm_nvidia_common.compiler import KERNELS
 _SOURCE = KERNELS / "finish.cu"
 _ARGUMENTS = StructType(_SOURCE, "Arguments")
 _THREADS = 256
-#: From this many, several threads share the sum of each pair of columns, in a kernel of its own.
+#: From this many parts, several threads share the sum of each pair of columns, in a kernel of its own.
 MANY_PARTS = 16
+_SHARING_THREADS = 8
 
 
 def finish_launch(product: Product, target: str, partials: Address, parts: int) -> Launch:
@@ -34,7 +35,7 @@ def finish_launch(product: Product, target: str, partials: Address, parts: int) 
     spec = product.spec
     pairs_per_row = ceil_div(spec.n, 2)
     pairs = check_count("the number of batches", math.prod(spec.batch)) * spec.m * pairs_per_row
-    threads_per_pair = 8 if parts >= MANY_PARTS else 1
+    threads_per_pair = _SHARING_THREADS if parts >= MANY_PARTS else 1
     parameters = {"GEMM_THREADS": _THREADS, "GEMM_THREADS_PER_PAIR": threads_per_pair}
     arguments = _ARGUMENTS(
         epilogue=epilogue_arguments(product),

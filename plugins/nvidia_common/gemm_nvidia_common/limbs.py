@@ -20,6 +20,7 @@ from gemm_kit import (
     schedule_argument,
     strided_argument,
 )
+from gemm_nvidia_common.card import SCRATCH_ALIGNMENT
 from gemm_nvidia_common.compiler import KERNELS
 
 #: The bf16 values that an fp32 value is split into, and the products of them that stand for one of fp32.
@@ -32,7 +33,6 @@ _SOURCE = KERNELS / "limbs.cu"
 _FACTOR, _ARGUMENTS = StructType(_SOURCE, "Factor"), StructType(_SOURCE, "Arguments")
 _ORIGINALS = StructType(KERNELS / "limbs.cuh", "Originals")
 _PATCH_LINES, _THREADS_PER_LINE = 64, 4
-_SCRATCH_ALIGNMENT = 256
 
 
 def is_true_fp32(spec: Spec) -> bool:
@@ -114,4 +114,4 @@ def _lines_of(spec: Spec) -> tuple[Operand, Operand]:
 
 def _copy_bytes(lines: Layout) -> int:
     count = math.prod(lines.unbroadcast().shape[:-1])
-    return round_up(count * round_up(lines.columns, LIMB_STEP) * LIMB_BYTES, _SCRATCH_ALIGNMENT)
+    return round_up(count * round_up(lines.columns, LIMB_STEP) * LIMB_BYTES, SCRATCH_ALIGNMENT)

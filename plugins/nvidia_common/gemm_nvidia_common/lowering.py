@@ -35,6 +35,7 @@ _PART_STEPS = 4
 
 _K_MAJOR: dict[str, Order] = {"a": "r", "b": "c"}
 _MAX_STRIDE_BYTES = 1 << 40  # of a tensor map
+_LONG_LINE = 64  # in elements
 
 
 @dataclass(frozen=True)
@@ -187,7 +188,7 @@ def _repack_order(operand: Operand, usable: tuple[Order, ...], forced: bool) -> 
     if in_range and not forced and any(layout.is_direct(order, itemsize) for order in usable):
         return None
     # A copy in the same order is the cheapest, unless its lines are so short that padding would swamp them.
-    is_long = min(layout.rows, layout.columns) >= 64
+    is_long = min(layout.rows, layout.columns) >= _LONG_LINE
     return layout.order if layout.order in usable and is_long else usable[0]
 
 
@@ -197,7 +198,9 @@ def _partial_sums(product: Product, parts: int, partials: Address) -> Product:
     if spec.batch:
         raise Unsupported("the config field parts is for a product with no batch")
     if _partial_bytes(spec, parts) > _MAX_PARTIAL_BYTES:
-        raise Unsupported(f"a config with {parts} parts needs over 64 MiB of scratch memory")
+        raise Unsupported(
+            f"a config with {parts} parts needs over {_MAX_PARTIAL_BYTES >> 20} MiB of scratch memory"
+        )
     later = {"d", "z_in", "z_out", *(slot for slot, term in terms(spec).items() if term)}
     inputs: dict[str, Any] = {
         slot: replace(operand, layout=operand.layout.broadcast_to((parts, *operand.layout.shape)))

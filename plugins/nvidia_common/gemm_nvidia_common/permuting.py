@@ -18,11 +18,12 @@ from gemm_kit import (
     round_up,
     strided_argument,
 )
+from gemm_nvidia_common.card import SCRATCH_ALIGNMENT
 from gemm_nvidia_common.compiler import KERNELS
 
 _SOURCE = KERNELS / "permute.cu"
 _ARGUMENTS = StructType(_SOURCE, "Arguments")
-_THREADS = _SCRATCH_ALIGNMENT = 256
+_THREADS = 256
 #: In elements, so that each row of the copy starts a cache line.
 _PITCH = 64
 
@@ -39,7 +40,7 @@ class Permuting:
         self._batch = (1,) if spec.offsets else spec.batch
         copy = Layout.dense((*self._batch, spec.m, spec.k), pitch_multiple=_PITCH)
         size = math.prod(self._batch) * spec.m * round_up(spec.k, _PITCH) * spec.a.dtype.itemsize
-        self.scratch_bytes = round_up(size, _SCRATCH_ALIGNMENT)
+        self.scratch_bytes = round_up(size, SCRATCH_ALIGNMENT)
         #: The same product, over the copy.
         self.result = replace(
             product,

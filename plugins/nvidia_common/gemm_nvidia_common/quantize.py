@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from gemm import DType, Layout, Unsupported
+from gemm import DType, Layout, Operand, Unsupported
 from gemm.contract import Plane, Quantization
-from gemm.spec import Operand
 from gemm_kit import (
     Address,
     Launch,
@@ -20,13 +19,14 @@ from gemm_kit import (
     divisor,
     round_up,
 )
-from gemm_nvidia_common.card import Card, can_start_early
+from gemm_nvidia_common.card import VECTOR_BYTES, WARP_THREADS, Card, can_start_early
 from gemm_nvidia_common.compiler import KERNELS
 
 _SOURCE = KERNELS / "quantize.cu"
 _MATRICES, _SCALES, _ARGUMENTS = (StructType(_SOURCE, name) for name in ("Matrices", "Scales", "Arguments"))
 
-_THREADS, _WARP_THREADS, _RUN_ELEMENTS = 256, 32, 16
+_THREADS, _RUN_ELEMENTS = 256, 16
+_PEAK_BYTES = DType.fp32.itemsize
 #: A block with more runs than this is dealt out in pieces. Up to here, a second reading comes from the cache.
 _MOST_TEAM_RUNS = 16 * _THREADS
 _PIECE_RUNS = 4 * _THREADS
@@ -46,7 +46,9 @@ class _Results:
     #: The blocks down and across, with those that are only padding.
     blocks: tuple[int, int]
     #: The bases of the digits in which the scales' rows and columns are counted.
-    bases: tuple[int, int, int] = (1, 1, 1)
+    middle_rows: int = 1
+    inner_rows: int = 1
+    inner_columns: int = 1
 
 
 def quantize_launches(job: Quantization, card: Card) -> tuple[list[Launch], int]:
@@ -59,7 +61,7 @@ def quantize_launches(job: Quantization, card: Card) -> tuple[list[Launch], int]
         x, values, scales = (operand.transposed() for operand in (job.x, job.values, job.scales))
         job = Quantization(x, values, job.block[::-1], scales)
     rows, columns = job.x.layout.shape[-2:]
-    check_count("a side", 2 * max(rows, columns))  # a last block may overhang by nearly a side
+    check_count("twice the longer side", 2 * max(rows, columns))  # a last block may overhang by nearly a side
     results = _plain_results(job, job.scales) if job.scales else _packed_results(job)
     whole = rows, round_up(columns, _RUN_ELEMENTS)
     block = min(job.block[0], rows), job.block[1] if job.block[1] < columns else whole[1]
@@ -71,12 +73,12 @@ def quantize_launches(job: Quantization, card: Card) -> tuple[list[Launch], int]
     if results.scale_type is DType.e4m3:
         pieces = min(ceil_div(_runs(whole), _PIECE_RUNS), _THREADS)
         survey = _launch(job, replace(results, blocks=(1, 1)), card, "survey", whole, pieces)
-        return [survey, _launch(job, results, card, "held", block, pieces)], 4 * survey.grid[0]
+        return [survey, _launch(job, results, card, "held", block, pieces)], _PEAK_BYTES * survey.grid[0]
     if _runs(block) <= _MOST_TEAM_RUNS:
         return [_launch(job, results, card, "held" if _runs(block) <= _THREADS else "reread", block)], 0
     pieces = min(ceil_div(_runs(block), _PIECE_RUNS), _MOST_PIECES)
     launches = [_launch(job, results, card, stage, block, pieces) for stage in ("survey", "surveyed")]
-    return launches, 4 * launches[0].grid[0]
+    return launches, _PEAK_BYTES * launches[0].grid[0]
 
 
 def _runs(block: tuple[int, int]) -> int:
@@ -93,7 +95,7 @@ def _launch(
 ) -> Launch:
     x, runs = job.x, _runs(block)
     pieces = surveyed_pieces if stage in ("survey", "surveyed") else 1
-    team = 1 << (runs - 1).bit_length() if stage == "held" and runs <= _WARP_THREADS else _THREADS
+    team = 1 << (runs - 1).bit_length() if stage == "held" and runs <= WARP_THREADS else _THREADS
     teams = check_count("the number of blocks", math.prod(results.blocks) * pieces)
     groups = ceil_div(teams * team, _THREADS)
     runs_down = x.layout.order == "c"  # so that neighbouring teams share what they read
@@ -112,9 +114,9 @@ def _launch(
         "GEMM_LOADS_VECTORS": has_whole_runs(x.layout, x.dtype.itemsize),
         "GEMM_STORES_VECTORS": not job.scales or has_whole_runs(results.codes, 1),
         "GEMM_IS_PACKED": not job.scales,
-        **dict(
-            zip(("GEMM_MIDDLE_ROWS", "GEMM_INNER_ROWS", "GEMM_INNER_COLUMNS"), results.bases, strict=True)
-        ),
+        "GEMM_MIDDLE_ROWS": results.middle_rows,
+        "GEMM_INNER_ROWS": results.inner_rows,
+        "GEMM_INNER_COLUMNS": results.inner_columns,
     }
     arguments = _ARGUMENTS(
         source=_matrices("a", _in_bytes(x)),
@@ -181,8 +183,9 @@ def _packed_results(job: Quantization) -> _Results:
     if codes.dtype not in (DType.e4m3, DType.e2m1):
         raise Unsupported(f"no kernel packs {packing.format}")
     rows, columns = codes.order.padded(codes.shape)
+    row_bits = columns * codes.dtype.bits
     is_row_major = (
-        not codes.order.rows and codes.order.axes == (0, 1, 2) and columns * codes.dtype.bits % 128 == 0
+        not codes.order.rows and codes.order.axes == (0, 1, 2) and row_bits % (8 * VECTOR_BYTES) == 0
     )
     if not is_row_major or len(scales.order.rows) not in (0, 2) or len(scales.order.columns) != 1:
         raise Unsupported(f"no kernel packs {packing.format} in this order")
@@ -197,13 +200,9 @@ def _packed_results(job: Quantization) -> _Results:
         columns=blocks[1],
         bytes=scales.nbytes,
     )
-    padded = Layout(
-        (*layout.batch, rows, columns), (*layout.strides[:-2], columns * codes.dtype.bits // 8, 1)
-    )
+    padded = Layout((*layout.batch, rows, columns), (*layout.strides[:-2], row_bits // 8, 1))
     middle_rows, inner_rows = scales.order.rows or (1, 1)
-    return _Results(
-        padded, argument, scales.dtype, blocks, (middle_rows, inner_rows, scales.order.columns[0])
-    )
+    return _Results(padded, argument, scales.dtype, blocks, middle_rows, inner_rows, scales.order.columns[0])
 
 
 def _digit_strides(plane: Plane) -> list[int]:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from gemm_kit import Address, Argument, Launch, Struct
-from gemm_nvidia_common.tensor_maps import TensorMap
+from gemm_kit import Address, Argument, Descriptor, Launch, Struct
 
 
 def relocated(launch: Launch, origins: Mapping[str, Address]) -> Launch:
@@ -17,7 +16,7 @@ def relocated(launch: Launch, origins: Mapping[str, Address]) -> Launch:
 def _moved(argument: Argument, origins: Mapping[str, Address]) -> Argument:
     if isinstance(argument, Struct):
         return replace(argument, fields=tuple(_moved(field, origins) for field in argument.fields))
-    if isinstance(argument, TensorMap):
+    if isinstance(argument, Descriptor):
         return replace(argument, address=_shifted(argument.address, origins))
     return _shifted(argument, origins) if isinstance(argument, Address) else argument
 

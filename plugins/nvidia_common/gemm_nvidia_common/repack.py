@@ -22,7 +22,7 @@ from gemm_kit import (
     divisor,
     round_up,
 )
-from gemm_nvidia_common.card import can_start_early
+from gemm_nvidia_common.card import SCRATCH_ALIGNMENT, VECTOR_BYTES, can_start_early
 from gemm_nvidia_common.compiler import KERNELS
 
 _SOURCE = KERNELS / "repack.cu"
@@ -30,9 +30,7 @@ _COPY = StructType(_SOURCE, "Copy")
 _ARGUMENTS = {count: StructType(_SOURCE, "Arguments", GEMM_COPIES=count) for count in (1, 2)}
 
 _THREADS = 256
-_VECTOR_BYTES = 16
 _CACHE_LINE_BYTES = 128
-_SCRATCH_ALIGNMENT = 256
 #: The lines and vectors of a block's patch, for each method of copying.
 _PATCHES = {"shifted": (32, 32), "gathered": (64, 8)}
 
@@ -53,7 +51,7 @@ class _Copy:
     def pitch_bytes(self) -> int:
         """TMA is fastest on lines that start a cache line. Short ones are padded less, to spare memory."""
         length = self.lines.columns * self.itemsize
-        return round_up(length, _CACHE_LINE_BYTES if length >= 4 * _CACHE_LINE_BYTES else _VECTOR_BYTES)
+        return round_up(length, _CACHE_LINE_BYTES if length >= 4 * _CACHE_LINE_BYTES else VECTOR_BYTES)
 
     @property
     def size(self) -> int:
@@ -63,9 +61,9 @@ class _Copy:
     def patches(self) -> tuple[int, int, int]:
         """Across a line, in a matrix, and in all."""
         patch_lines, patch_vectors = _PATCHES[self.method]
-        across = ceil_div(self.lines.columns * self.itemsize, patch_vectors * _VECTOR_BYTES)
+        across = ceil_div(self.lines.columns * self.itemsize, patch_vectors * VECTOR_BYTES)
         in_matrix = ceil_div(self.lines.rows, patch_lines) * across
-        return across, in_matrix, check_count("the number of blocks", in_matrix * math.prod(self.lines.batch))
+        return across, in_matrix, in_matrix * math.prod(self.lines.batch)
 
     def argument(self) -> Struct:
         *batch_strides, line_stride, element_stride = self.lines.strides
@@ -76,7 +74,7 @@ class _Copy:
             batch_strides=batch_axes(tuple(batch_strides), 0),
             line_stride=line_stride,
             element_stride=element_stride,
-            pitch_vectors=self.pitch_bytes // _VECTOR_BYTES,
+            pitch_vectors=self.pitch_bytes // VECTOR_BYTES,
             lines=self.lines.rows,
             length=self.lines.columns,
             matrix_patches=divisor(in_matrix),
@@ -98,7 +96,7 @@ class Repacking:
             lines = (layout if order == "r" else layout.transposed()).unbroadcast()
             copy = _Copy(lines, itemsize, addresses[slot], Address("scratch", self.scratch_bytes))
             self._copies.append(copy)
-            self.scratch_bytes += round_up(copy.size, _SCRATCH_ALIGNMENT)
+            self.scratch_bytes += round_up(copy.size, SCRATCH_ALIGNMENT)
             layouts[slot] = layout.repacked(order, copy.pitch_bytes // itemsize)
             addresses[slot] = copy.destination
         #: The same product, over the copies.

@@ -36,13 +36,13 @@ class Sections:
     def typical(self) -> Spec:
         """Nearly the largest, with rows as ragged as the last one's. Its configuration suits them all."""
         *outer, n = self._sizes
-        return (
-            self._of_shape((*outer, n - -self._whole.n % _SIDE_STEP)) if n < self._whole.n else self.largest
-        )
+        shortfall = -self._whole.n % _SIDE_STEP
+        return self._of_shape((*outer, n - shortfall)) if n < self._whole.n else self.largest
 
     def __iter__(self) -> Iterator[tuple[Spec, dict[str, Address]]]:
         """Each one's product, and where its operands start."""
-        for corner in itertools.product(*map(range, itertools.repeat(0), self._shape, self._sizes)):
+        starts = (range(0, end, size) for end, size in zip(self._shape, self._sizes, strict=True))
+        for corner in itertools.product(*starts):
             sizes = [
                 min(size, end - at) for size, end, at in zip(self._sizes, self._shape, corner, strict=True)
             ]

@@ -10,6 +10,7 @@ import numpy as np
 from gemm import DType, Operand
 from gemm.contract import Order
 from gemm_kit import Address, Descriptor, Struct, batch_axes
+from gemm_nvidia_common.card import VECTOR_BYTES
 
 #: Element types of a tensor map, as the driver names them. "tfloat32" rounds fp32 values while it loads,
 #: and "16u4_align16b" leaves a gap of 8 bytes after each sixteen 4-bit ones.
@@ -72,7 +73,7 @@ def storable_order(d: Operand) -> Order | None:
     """
     layout, itemsize = d.layout, d.dtype.itemsize
     for order, length in zip(_ORDERS, (layout.columns, layout.rows), strict=True):
-        if layout.is_direct(order, itemsize) and length * itemsize % 16 == 0:
+        if layout.is_direct(order, itemsize) and length * itemsize % VECTOR_BYTES == 0:
             return order
     return None
 
@@ -104,7 +105,7 @@ def _map(
     layout, bits = operand.layout.unbroadcast(), operand.dtype.bits
     pitch = layout.pitch("r") or 0
     inner, outer = batch_axes(layout.strides[:-2], 0)
-    extents = (*layout.shape[:-3:-1], *batch_axes(layout.shape[:-2], 1))
+    extents = (layout.columns, layout.rows, *batch_axes(layout.shape[:-2], 1))
     byte_strides = (pitch * bits // 8, (inner or pitch) * bits // 8, (outer or pitch) * bits // 8)
     line_bytes = box[0] * operand.dtype.itemsize
     swizzle_bytes = line_bytes if line_bytes in (32, 64, 128) else 0  # as `swizzled` has it

@@ -15,10 +15,12 @@ from gemm_nvidia_common.compiler import KERNELS
 WEIGHT_PAIRS = tuple((dtype, name) for name in PACKED for dtype in ("bf16", "fp16"))
 WEIGHT_FEATURES = frozenset({"zero_points", "permuted"})
 
-STRIP_ROWS = SLAB_K = 64
+STRIP_ROWS, SLAB_K = 64, 64
 #: K is padded to the longest step, so that every step is whole.
 _PADDED_K = 4 * SLAB_K
+#: Where a block has many rows, a span holds the scales of this many blocks.
 _SPAN_BLOCKS = 4
+#: NVFP4's multiplier and divisor, each padded to a vector.
 _FACTOR_BYTES = 32
 _PIECE_ALIGNMENT = 128
 
@@ -49,6 +51,8 @@ WEIGHT_RECIPES = {
 
 
 class Run(NamedTuple):
+    """The struct of this name in `weights.cuh`."""
+
     span_slabs: int
     span_bytes: int
     spans: int
@@ -107,7 +111,7 @@ class Weights:
             way = f"{name}-{self.element}"
         else:
             way = "int4-split-scales" if scale is DType.fp16 else "int4-wide-scales"
-        return [way, *["int4-zero-points"] * self.format.zero_points]
+        return [way, "int4-zero-points"] if self.format.zero_points else [way]
 
     @property
     def instructions_per_pair(self) -> float:

@@ -12,12 +12,12 @@ from dataclasses import replace
 from gemm import DType, Layout, Operand, Spec, Unsupported
 from gemm.spec import INT32_TERMS
 from gemm_kit import Address, Launch, ceil_div, check_count, round_up
+from gemm_nvidia_common.card import SCRATCH_ALIGNMENT
 from gemm_nvidia_common.relocation import relocated
 
 #: A run starts on a multiple of this, which keeps the operands' alignment and any kernel's steps whole.
 _RUN_STEP = 1024
 _LONGEST_RUN = INT32_TERMS // _RUN_STEP * _RUN_STEP
-_SCRATCH_ALIGNMENT = 256
 
 
 def has_wide_sums(spec: Spec) -> bool:
@@ -40,19 +40,20 @@ class Runs:
         self._spec = spec
         count = max(1, ceil_div(check_count("K", spec.k), _LONGEST_RUN))
         steps = ceil_div(spec.k, _RUN_STEP)
-        self._ends = [min(spec.k, steps * index // count * _RUN_STEP) for index in range(count + 1)]
+        #: Run i has the terms from edge i up to edge i + 1.
+        self._edges = [min(spec.k, steps * index // count * _RUN_STEP) for index in range(count + 1)]
         shape = (*spec.batch, spec.m, spec.sum_columns)
         self._sums = Operand(DType.int32, Layout.dense(shape, pitch_multiple=2))
         self._sum_bytes = math.prod(shape[:-1]) * round_up(shape[-1], 2) * DType.int32.itemsize
         self.count = count
         #: Where the runs' sums end, and the scratch memory of a run's own launches begins.
-        self.scratch_bytes = round_up(count * self._sum_bytes, _SCRATCH_ALIGNMENT)
+        self.scratch_bytes = round_up(count * self._sum_bytes, SCRATCH_ALIGNMENT)
 
     def __iter__(self) -> Iterator[Spec]:
         return map(self.spec, range(self.count))
 
     def spec(self, index: int) -> Spec:
-        a, up, k = self._spec.a, self._spec.b_up, self._ends[index + 1] - self._ends[index]
+        a, up, k = self._spec.a, self._spec.b_up, self._edges[index + 1] - self._edges[index]
 
         def shortened(b: Operand) -> Operand:
             return replace(b, layout=replace(b.layout, shape=(*b.layout.batch, k, b.layout.columns)))
@@ -66,7 +67,7 @@ class Runs:
 
     def placed(self, index: int, launch: Launch) -> Launch:
         """A launch for `spec(index)`, moved to where that run's operands lie. It leaves alpha to the end."""
-        start = self._ends[index]
+        start = self._edges[index]
         origins = {
             "a": Address("a", start * self._spec.a.layout.strides[-1]),
             **{slot: Address(slot, start * self._spec.b.layout.strides[-2]) for slot in ("b", "b_up")},

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from gemm import DType, Operand, OutOfMemory, Spec
 from gemm.contract import Operands
 from gemm.epilogue import GATES, Epilogue, epilogue_of
+from gemm.spec import Block
 from gemm.verification import dequantize, evaluate, round_to, row_ranges, widen
 
 Array = NDArray[Any]
-Block = tuple[int, int]
 Blocks = tuple[Block | None, Block | None]
 
 #: The operands whose rows groups divide.

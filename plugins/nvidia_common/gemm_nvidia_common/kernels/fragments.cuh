@@ -228,7 +228,8 @@ template <int slab_count, class Element = WeightElement, class Scale = WeightSca
   // The same, times `e2m1_lack`. An e4m3 scale has no room for all of that, and defers the rest.
   INLINE static u32 folded(const u32* words, int group) {
     if constexpr (is_same<Scale, e8m0>) return as_exponents(words, group) + (e2m1_lack - one);
-    return ptx::multiply_pairs<Element>(both_scales(words, group), pair_of_powers<Exact, lacking_exponent - deferred_exponent>);
+    constexpr u32 undeferred = pair_of_powers<Exact, lacking_exponent - deferred_exponent>;
+    return ptx::multiply_pairs<Element>(both_scales(words, group), undeferred);
   }
 
   // A group's two e8m0 bytes, each in the exponent field of a bf16.
