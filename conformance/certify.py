@@ -55,11 +55,10 @@ def certify(backends: list[gemm.BackendInfo], level: Level) -> bool:
         if info.device is None:
             say(f"{info.name} is not run on hardware: {info.reason}\n")
         passed &= info.backend is not None
-        # The full level would take hours on the emulator.
-        runs: list[tuple[str | None, Level]] = [(info.device, level), ("emulator" * info.emulates, "quick")]
+        runs: list[tuple[str, Level]] = [(info.device, level)] if info.device else []
+        if info.emulates:  # the full level would take hours there
+            runs.append(("emulator", "quick"))
         for device, depth in runs:
-            if not device:
-                continue
             with Suite(Target(info.name, device), depth) as suite, progress_bar():
                 certificate = suite.certify()
             say(f"{summary(certificate)}\n")
@@ -120,9 +119,14 @@ def table(summaries: list[dict[str, Any]], current_sources: dict[str, str], earl
     lines = [[*_HEADINGS, "Variants reached", "Source"], ["---"] * (len(_HEADINGS) + 2)]
     for *cells, source in sorted(rows):
         current = current_sources.get(cells[0].strip("`"))
-        remark = ", not compared" if current is None else ", since changed" * (not current.startswith(source))
-        lines.append([*cells, f"`{source[:8]}`{remark}"])
+        lines.append([*cells, f"`{source[:8]}`{_remark(source, current)}"])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def _remark(source: str, current: str | None) -> str:
+    if current is None:
+        return ", not compared"
+    return "" if current.startswith(source) else ", since changed"
 
 
 def _cells(record: dict[str, Any]) -> list[str]:

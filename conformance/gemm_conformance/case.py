@@ -16,17 +16,19 @@ from gemm.spec import INT32_TERMS
 from gemm_conformance.clauses import CLAUSES
 from gemm_conformance.storage import STYLES
 
+#: How a case is run. Most are functions in `procedures`. "plan" only builds the kernel, "processes" runs it
+#: in several processes at once, and "quantize" multiplies nothing.
 Procedure = Literal[
     "once", "plan", "reuse", "repeat", "invariance", "threads", "processes", "queue", "replay", "tall",
     "quantize",
 ]  # fmt: skip
+#: What fills A and B, as `values.factors` makes it.
 Data = Literal[
     "signs", "integers", "cancellation", "selection", "normal", "positive", "wide",
     "nonfinite", "subnormal", "extreme", "limits", "ones", "hundreds", "identity", "ramp", "balance",
 ]  # fmt: skip
+#: A scale for the whole factor, for each row or column, for each 128 along K of one, or for each 128×128.
 Scaling = Literal["", "one", "vector", "block", "tile"]
-
-_TALL_STORAGE = ("r:dense", "r:dense", ())
 
 
 @dataclass(frozen=True)
@@ -190,7 +192,8 @@ class Case:
             raise InvalidInput(f"a case that is packed like this has no {self.packing_flaw}")
         if not all(-(2**31) <= offset < 2**31 for offset in self.offsets):
             raise InvalidInput("a case's offsets must fit in 32 bits")
-        if self.is_far and self.procedure != "once" and (self.a, self.d, self.batch) != _TALL_STORAGE:
+        has_dense_rows = self.a == self.d == "r:dense" and not self.batch
+        if self.is_far and self.procedure != "once" and not has_dense_rows:
             raise InvalidInput("a far operand needs procedure=once, and procedure=tall needs dense rows")
 
 

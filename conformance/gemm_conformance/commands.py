@@ -77,11 +77,7 @@ def new_plugin(
 
     plugin = write_plugin(name, folder)
     if as_json:
-        say(
-            json_text(
-                {"version": 1, "backend": plugin.backend, "folder": plugin.folder, "files": plugin.files}
-            )
-        )
+        say(json_text({"version": 1, **vars(plugin)}))
         return
     place = str(plugin.folder) if plugin.folder.is_absolute() else f"./{plugin.folder}"
     say("\n".join(f"wrote {file}" for file in plugin.files))

@@ -26,16 +26,16 @@ _passed: dict[tuple[Case, object], float] = {}
 def examine(case: Case, scope: Scope) -> Outcome:
     outcome, is_running = Outcome(case, "passed"), False
     try:
-        if is_running := case.procedure == "quantize":
+        if case.procedure == "quantize":
+            is_running = True
             return replace(outcome, kernel=quantizers.run(case, scope))
-
         if case.routing:
             kernel = scope.backend.build_routing(step_of(case), scope.device)
             outcome, is_running = replace(outcome, kernel=kernel.name), True
             return replace(outcome, worst=run_step(case, kernel, scope.device))
         chosen, plan = choose(case, scope)
-        config = config_text(plan.config)
-        outcome = Outcome(chosen, "passed", None, "", plan.kernel, config, tuple(sorted(plan.variants)))
+        config, variants = config_text(plan.config), tuple(sorted(plan.variants))
+        outcome = Outcome(chosen, "passed", kernel=plan.kernel, config=config, variants=variants)
         _check_variants(chosen, plan, scope)
         if chosen.could_overflow:
             raise Failure("wrong", "an int32 output that could overflow must be refused")

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from gemm import InvalidInput
 from gemm.runtime.quantizers import built
 from gemm.verification.quantizers import difference, hard_values, jobs
 from gemm_conformance.case import Case
-from gemm_conformance.catalogue.scope import Scope
+from gemm_conformance.catalogue.scope import Cases, Scope
 from gemm_conformance.certificate import Failure
 
 
-def cases(scope: Scope) -> Iterator[Case]:
+def cases(scope: Scope) -> Cases:
     for name, job in jobs(scope.backend, scope.device):
         layout = job.x.layout
         yield Case(
@@ -24,10 +22,8 @@ def run(case: Case, scope: Scope) -> str:
     """Raises `Failure`, or gives the kernel's name."""
     if not (job := dict(jobs(scope.backend, scope.device)).get(case.about)):
         raise InvalidInput(f"no example of quantising is called {case.about!r}; copy the case from a report")
-    kernel, x = (
-        built(job, scope.backend, scope.device),
-        hard_values(job.x.layout.shape, job.x.dtype, case.seed),
-    )
+    kernel = built(job, scope.backend, scope.device)
+    x = hard_values(job.x.layout.shape, job.x.dtype, case.seed)
     if detail := difference(job, kernel, scope.device, x):
         raise Failure("wrong", detail)
     return kernel.name

@@ -33,17 +33,8 @@ def summary(certificate: Certificate) -> str:
 
 def failure_text(outcome: Outcome, subject: Subject) -> str:
     """What failed, where the errors lie, and a command that shows it again."""
-    case = outcome.case
-    command = [
-        "gemm",
-        "conform",
-        "--backend",
-        subject.backend,
-        "--device",
-        subject.device,
-        "--case",
-        str(case),
-    ]
+    case, where = outcome.case, ["--backend", subject.backend, "--device", subject.device]
+    command = ["gemm", "conform", *where, "--case", str(case)]
     lines = [f"{outcome.fault}: {outcome.detail}"]
     if outcome.kernel:
         lines.append(f"kernel: {outcome.kernel}; variants: {', '.join(outcome.variants) or 'none'}")

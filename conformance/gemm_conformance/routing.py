@@ -59,8 +59,9 @@ def _inputs(case: Case, step: RoutingStep) -> Arrays:
     random, pairs = np.random.default_rng(case.seed), (step.tokens, step.top_k)
     if isinstance(step, Sort):  # low experts are busy, and some high ones have nothing
         choices = (random.random(pairs) ** 3 * step.experts).astype(np.int64)
-        strays = [step.experts, *_NOBODY[: 3 + (step.dtype is DType.int64)]] * (case.data == "nonfinite")
-        choices.flat[random.integers(choices.size, size=len(strays))] = strays
+        if case.data == "nonfinite":
+            strays = [step.experts, *(_NOBODY if step.dtype is DType.int64 else _NOBODY[:-1])]
+            choices.flat[random.integers(choices.size, size=len(strays))] = strays
         return {"a": choices.astype(step.dtype.numpy)}
     found = {"rows": random.permutation(step.tokens * step.top_k).astype(np.int32).reshape(pairs)}
     for slot, operand in ((slot, x) for slot, x in step.inputs.items() if slot != "rows"):

@@ -41,11 +41,9 @@ def write_plugin(name: str, folder: Path | None = None) -> Plugin:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise gemm.InvalidInput(f"{folder} exists already; remove it, or name another with --folder")
         for path, template in templates.items():
-            text = (resources.files("gemm_conformance") / "template" / f"{template}.template").read_text(
-                "utf-8"
-            )
+            source = resources.files("gemm_conformance") / "template" / f"{template}.template"
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(string.Template(text).substitute(fields), "utf-8")
+            path.write_text(string.Template(source.read_text("utf-8")).substitute(fields), "utf-8")
     except OSError as error:
         raise gemm.InvalidInput(f"cannot write {folder}: {error.strerror or error}") from None
     return Plugin(backend, folder, list(templates))

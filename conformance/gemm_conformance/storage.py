@@ -61,7 +61,7 @@ def arranged(shape: tuple[int, ...], dtype: DType, storage: str) -> Operand:
         strides = [-stride for stride in strides]
     elif style == "mirrored":
         strides[-1] = -step
-    elif style == "far":
+    elif style == "far":  # about the last sixteenth of the first axis lies beyond
         strides[0] = _rounded_up(_FAR_ELEMENTS // max(1, shape[0] * 15 // 16) + 1, 256)
     misalignment = {"offset": dtype.itemsize, "unaligned": dtype.itemsize, "halfway": 8}.get(style, 0)
     return Operand(dtype, Layout(shape, tuple(strides), misalignment))

@@ -79,6 +79,7 @@ class Suite:
         cases, settled = self._cases()
         outcomes = self.run([case for case in cases if case.clause in wanted])
         outcomes += [o for o in settled if o.case.clause in wanted or o.status == "failed"]
+        # Two cases can settle on the same alternative. It then counts once, and as a failure if either is.
         outcomes = list({outcome.case: outcome for outcome in sorted(outcomes, key=_is_failure)}.values())
         outcomes.sort(key=lambda outcome: list(CLAUSES).index(outcome.case.clause))
 
@@ -130,6 +131,7 @@ class Suite:
         return [outcomes[case] for case in cases]
 
     def _cases(self) -> tuple[list[Case], list[Outcome]]:
+        """Those to run, and the outcomes that are settled without running."""
         if self._catalogue is None:
             for slot in range(1, self._jobs):  # they start while the first lists the cases
                 self._worker(slot).send(tasks.warm_up, self.target)
@@ -182,6 +184,7 @@ class Suite:
             yield case, outcome
 
     def _shrunk(self, failure: Outcome, deadline: float) -> Outcome:
+        """The smallest case found by the deadline that fails in the same way."""
         while failure.fault in ("wrong", "memory", "error"):
             for case in _smaller(failure.case):
                 if time.monotonic() > deadline:

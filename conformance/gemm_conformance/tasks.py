@@ -12,7 +12,7 @@ from importlib.metadata import entry_points
 
 import gemm
 from gemm.cli.kit import Placement, place
-from gemm.contract import Backend
+from gemm.contract import Backend, Device, Evidence
 from gemm.verification.example import variants_on
 from gemm_conformance.case import Case
 from gemm_conformance.catalogue import catalogue
@@ -37,11 +37,7 @@ def describe(target: Target) -> Iterator[Subject]:
         device=device.name,
         device_description=device.description,
         driver=device.driver,
-        evidence="emulated"
-        if device.emulated
-        else "hardware"
-        if backend.is_native(device)
-        else "other hardware",
+        evidence=_evidence(backend, device),
         variants=tuple(variant.name for variant in variants_on(backend, device)),
         notice=placement.notice,
     )
@@ -99,6 +95,12 @@ def needs_quiet(case: Case) -> bool:
 @functools.cache
 def _placed(target: Target) -> Placement:
     return place(target.backend, target.device)
+
+
+def _evidence(backend: Backend, device: Device) -> Evidence:
+    if device.emulated:
+        return "emulated"
+    return "hardware" if backend.is_native(device) else "other hardware"
 
 
 def _plugin_version(backend: Backend) -> str:

@@ -41,9 +41,7 @@ def factors(case: Case) -> tuple[Array, Array]:
         a, b = (_random(case, shape, random) for shape in shapes)
     elif case.data == "extreme":  # sums far past 2^24, where fp32 no longer holds every integer
         a, b = (random.integers(-128, -112, shape) for shape in shapes)
-    elif (
-        case.data == "limits"
-    ):  # each row and column is all −128 or all 127, for the largest sums of both signs
+    elif case.data == "limits":  # each row and column is all −128 or all 127, for the largest sums
         a, b = (np.resize([-128, 127], side) for side in ((case.m, 1), (1, case.n)))
     elif case.data in ("nonfinite", "subnormal"):
         a, b = (signs.astype(np.float64) for signs in _exact(case, "signs"))
@@ -105,7 +103,7 @@ def _exact(case: Case, pattern: str) -> tuple[Array, Array]:
         case.k,
         case.dtype,
         batch=case.batch,
-        layout="r" + ("c" if case.b[0] == "c" else "r"),
+        layout="rc" if case.b[0] == "c" else "rr",
         b_dtype=case.dtype_b,
         out_dtype=case.output,
         precision=case.precision or None,

@@ -1,4 +1,8 @@
-"""The cases that a backend is put through, derived from what it declares."""
+"""The cases that a backend is put through, derived from what it declares.
+
+`scope` turns the declarations into paths. `battery` varies each path clause by clause, or `lean` does on the
+emulator at the quick level. The other modules add the cases of one feature each.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,9 @@ from gemm_conformance.certificate import Level, Outcome
 #: The most multiply-adds, counted in whole tiles, that a case of a fixed size may take on the emulator.
 _EMULATED_WORK = {"quick": 2**27, "full": 2**31}
 _TYPICAL_TILE = 128
+#: The most batches that fit along a grid's y or z.
+_GRID_LIMIT = 65535
+_MOST_QUICK_RUNS = 100
 
 
 def catalogue(backend: Backend, device: Device, level: Level) -> tuple[list[Case], list[Outcome]]:
@@ -38,12 +45,13 @@ def catalogue(backend: Backend, device: Device, level: Level) -> tuple[list[Case
 
 
 def _obstacle(case: Case, scope: Scope) -> str | None:
-    is_huge = case.is_far or math.prod(case.batch) > 65535
-    if (is_huge or case.procedure == "processes" or case.count > 100) and scope.level != "full":
+    """Why the case cannot run at this level or on this device."""
+    is_huge = case.is_far or math.prod(case.batch) > _GRID_LIMIT
+    if (is_huge or case.procedure == "processes" or case.count > _MOST_QUICK_RUNS) and scope.level != "full":
         return "it runs at --level full"
-    if case.procedure in ("queue", "replay") and (scope.device.emulated or scope.device.name == "cpu"):
+    if case.procedure in ("queue", "replay") and not scope.has_streams:
         return "this device has no streams"
-    if case.procedure == "tall" and scope.device.name == "cpu":
+    if case.procedure == "tall" and scope.is_on_cpu:
         return "2^31 outputs are too many for a CPU; far strides test the same offsets"
     if scope.device.emulated and case.clause == "regressions":
         tiles = math.ceil(case.m / _TYPICAL_TILE) * math.ceil(case.n / _TYPICAL_TILE)

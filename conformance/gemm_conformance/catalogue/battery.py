@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 from gemm import DType
 from gemm.epilogue import ACTIVATIONS
 from gemm_conformance.case import Case
 from gemm_conformance.catalogue import experts, gating, serving
-from gemm_conformance.catalogue.scope import ALIGNED, Path, Scope, inexact, styled
-
-Cases = Iterator[Case]
+from gemm_conformance.catalogue.scope import ALIGNED, Cases, Path, Scope, inexact, styled
 
 _OUTPUT_STYLES = ("dense", "odd", "offset", "halfway", "spaced", "reversed")
 _INPUT_STYLES = (*_OUTPUT_STYLES, "mirrored", "repeated", "overlapping")
@@ -48,9 +46,8 @@ def _exact(scope: Scope, path: Path) -> Cases:
     if small.dtype is DType.int8:
         yield replace(small, m=32, n=48, k=4096, data="extreme")
     if scope.is_thorough:
-        yield replace(
-            small, m=32, n=16, k=131072 - ALIGNED * small.dtype.is_integer
-        )  # short of int32's limit
+        short_of_overflow = ALIGNED if small.dtype.is_integer else 0
+        yield replace(small, m=32, n=16, k=131072 - short_of_overflow)
         yield replace(small, m=32, n=16, k=32768, data="cancellation")
 
 
@@ -157,16 +154,15 @@ def _other_activations(scope: Scope, plain: Case) -> Cases:
 
 def _scales(scope: Scope, path: Path) -> Cases:
     plain = scope.floating(path.small)
-    if plain is None:
+    if plain is None or not scope.has("scale"):
         return
-    if scope.has("scale"):
-        scaled = replace(plain, scale_a="vector", scale_b="vector")
-        yield scaled
-        yield replace(scaled, scale_a="one", scale_b="one")
-        yield replace(scaled, d="c:padded")
-        yield replace(scaled, vectors="spaced", batch=(2,), m=plain.m - 1)
-        if not plain.variant:
-            yield replace(scope.fused(plain) or plain, scale_b="vector")
+    scaled = replace(plain, scale_a="vector", scale_b="vector")
+    yield scaled
+    yield replace(scaled, scale_a="one", scale_b="one")
+    yield replace(scaled, d="c:padded")
+    yield replace(scaled, vectors="spaced", batch=(2,), m=plain.m - 1)
+    if not plain.variant:
+        yield replace(scope.fused(plain) or plain, scale_b="vector")
 
 
 def _specials(scope: Scope, path: Path) -> Cases:

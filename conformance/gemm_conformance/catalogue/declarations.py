@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +15,7 @@ from gemm.spec import INT32_TERMS
 from gemm.verification.example import shapes_near
 from gemm_conformance.case import Case
 from gemm_conformance.catalogue.deep_int8 import DEEP_K
-from gemm_conformance.catalogue.scope import Scope, aligned, example_case, with_output
+from gemm_conformance.catalogue.scope import Cases, Scope, aligned, example_case, with_output
 from gemm_conformance.certificate import Outcome
 from gemm_conformance.trial import operands
 
@@ -32,7 +31,7 @@ _REGIMES = (
     (4099, 4099, 4099),
     (64, 64, 64),
 )
-_LAYOUTS = ("rc", "rr", "cr", "cc")
+_LAYOUTS = (("r", "c"), ("r", "r"), ("c", "r"), ("c", "c"))
 
 _DEEP_INT8 = {"dtype": DType.int8, "precision": "", "m": 16, "n": 16, "k": DEEP_K, "data": "limits"}
 
@@ -64,7 +63,7 @@ _FEATURE_FORMS: dict[str, list[dict[str, Any]]] = {
 }
 
 
-def claims(scope: Scope) -> Iterator[Case]:
+def claims(scope: Scope) -> Cases:
     """The cases that may not be refused, unless one of their `alternatives` is accepted."""
     for example in scope.examples:
         for name in sorted(example.variants):
@@ -80,7 +79,7 @@ def claims(scope: Scope) -> Iterator[Case]:
         yield from itertools.islice(_feature_cases(feature, scope), 1)
 
 
-def alternatives(case: Case, scope: Scope) -> Iterator[Case]:
+def alternatives(case: Case, scope: Scope) -> Cases:
     """The case, and then others that test the same thing, should it be refused or miss its variant."""
     yield case
     if case.clause == "honesty":
@@ -90,7 +89,7 @@ def alternatives(case: Case, scope: Scope) -> Iterator[Case]:
         if case.about == "types" and case.dtype is DType.fp32 and scope.has("tf32"):
             forms.append(replace(case, precision="tf32"))  # there is no other way to declare tf32 alone
         yield from forms
-        for form, (a, b) in itertools.product(forms, map(tuple, _LAYOUTS)):
+        for form, (a, b) in itertools.product(forms, _LAYOUTS):
             yield replace(form, a=f"{a}:dense", b=f"{b}:dense", d="r:dense", m=256, n=256, k=max(256, form.k))
     example = scope.example(case.variant)
     if example is None or case.b == "a":
@@ -111,6 +110,7 @@ def configurations(scope: Scope) -> tuple[list[Case], list[Outcome]]:
     seen: set[object] = set()
 
     def novelty(entry: tuple[Case, bool]) -> tuple[bool, ...]:
+        """First choices come before the others, and a new value of any field before a new combination."""
         case, is_first_choice = entry
         is_new, has_new_value = case.config not in seen, not seen.issuperset(case.config.split(","))
         return is_first_choice and has_new_value, has_new_value, is_first_choice and is_new, is_new
@@ -142,7 +142,7 @@ def _listed(scope: Scope) -> list[tuple[Case, bool]]:
     found: dict[object, tuple[Case, bool]] = {}
     modes = [*scope.modes, *(mode for mode in scope.packed_modes if mode.small.packed_b)]
     layouts = _LAYOUTS[:1] if scope.is_lean else _LAYOUTS
-    for (a, b), (m, n, k), mode in itertools.product(map(tuple, layouts), _REGIMES, modes):
+    for (a, b), (m, n, k), mode in itertools.product(layouts, _REGIMES, modes):
         case = replace(mode.small, procedure="plan", m=m, n=n, k=k, a=f"{a}:dense", b=f"{b}:dense")
         try:
             configs = [config_text(c) for c in scope.backend.configs(_spec(case, scope), scope.device, {})]
@@ -163,7 +163,7 @@ def _spec(case: Case, scope: Scope) -> Spec:
     return Problem(spec, (case.m, case.n)).in_order_of(scope.backend, scope.device).spec
 
 
-def _feature_cases(feature: str, scope: Scope) -> Iterator[Case]:
+def _feature_cases(feature: str, scope: Scope) -> Cases:
     for mode, form in itertools.product(scope.modes, _FEATURE_FORMS[feature]):
         case = replace(
             mode.small, **{"clause": "honesty", "about": feature, "m": 48, "n": 64, "k": 80, **form}

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from gemm import DType
 from gemm.spec import INT32_TERMS
 from gemm_conformance.case import Case
-from gemm_conformance.catalogue.scope import ALIGNED, Scope, with_output
+from gemm_conformance.catalogue.scope import ALIGNED, Cases, Scope, with_output
 
 #: At this K, every sum of `limits` data is beyond int32.
 DEEP_K = 140_000
 
 
-def cases(scope: Scope) -> Iterator[Case]:
+def cases(scope: Scope) -> Cases:
     for path in [*scope.variants, *scope.modes]:
         if path.small.dtype is DType.int8 and not path.small.offsets and not path.small.scale_a:
             small = replace(path.small, clause="exact")
@@ -30,7 +29,7 @@ def _widened(scope: Scope, case: Case) -> list[Case]:
     return [form for form in forms if form]
 
 
-def _at_the_limit(scope: Scope, small: Case) -> Iterator[Case]:
+def _at_the_limit(scope: Scope, small: Case) -> Cases:
     """The deepest sum that int32 holds, and the first that it may not, which must be refused."""
     if small.output is DType.int32:
         limits = replace(small, m=ALIGNED, n=ALIGNED, data="limits")
@@ -40,7 +39,7 @@ def _at_the_limit(scope: Scope, small: Case) -> Iterator[Case]:
             yield replace(limits, k=INT32_TERMS)
 
 
-def _wide(scope: Scope, small: Case) -> Iterator[Case]:
+def _wide(scope: Scope, small: Case) -> Cases:
     for case in _widened(scope, small):
         if scope.has("wide_int8"):
             deep = replace(case, m=ALIGNED, n=ALIGNED, k=DEEP_K, data="limits")

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from gemm.epilogue import GATES
 from gemm_conformance.case import Case, Scaling
-from gemm_conformance.catalogue.scope import BLOCK_SCALES, Path, Scope, inexact, styled
-
-Cases = Iterator[Case]
+from gemm_conformance.catalogue.scope import BLOCK_SCALES, Cases, Path, Scope, inexact, styled
 
 
 def gates(scope: Scope, path: Path) -> Cases:
@@ -19,7 +16,7 @@ def gates(scope: Scope, path: Path) -> Cases:
         return
     # With blocks, each half is whole blocks, as in checkpoints.
     bare = replace(plain, activation=declared[0], alpha=0.25, n=256 if plain.scale_b else plain.n)
-    scales: Scaling = "vector" if scope.has("scale") else ""
+    scales = scope.vector_scales
     scale_a: Scaling = "" if bare.gathered_from else bare.scale_a or scales
     fused = replace(bare, bias=scope.has("bias"), scale_a=scale_a, scale_b=bare.scale_b or scales)
     if scope.has("c") and not fused.offsets:

@@ -6,8 +6,9 @@ import itertools
 from dataclasses import replace
 
 from gemm import DType
-from gemm_conformance.catalogue.battery import CHECKS, Cases
-from gemm_conformance.catalogue.scope import ALIGNED, Path, Scope, aligned, inexact
+from gemm_conformance.case import Case
+from gemm_conformance.catalogue.battery import CHECKS
+from gemm_conformance.catalogue.scope import ALIGNED, Cases, Path, Scope, aligned, inexact
 
 #: The clauses of the battery that the preferred type gets, and how many of each one's first cases.
 _SAMPLE = {
@@ -29,18 +30,18 @@ _SAMPLE = {
 def cases(scope: Scope) -> Cases:
     for path in scope.variants or scope.modes:
         if path.small.offsets:
-            small = path.small
-            clause = (
-                "groups_along_k" if small.groups_along_k else "gathering" if small.gathered_from else "groups"
-            )
-            yield from _sample(scope, path, clause, 5)
+            yield from _sample(scope, path, _grouped_clause(path.small), 5)
         else:
             yield from _sizes(path)
             yield from _values(scope, path)
-        if path.small.scale_a and not path.small.offsets:
-            yield from _sample(scope, path, "blocks", 1)
+            if path.small.scale_a:
+                yield from _sample(scope, path, "blocks", 1)
     for mode in scope.modes[:1]:
         yield from _own_choice(scope, mode)
+
+
+def _grouped_clause(case: Case) -> str:
+    return "groups_along_k" if case.groups_along_k else "gathering" if case.gathered_from else "groups"
 
 
 def _sample(scope: Scope, path: Path, clause: str, count: int) -> Cases:

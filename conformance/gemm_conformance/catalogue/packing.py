@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import replace
 
 from gemm.formats import PACKED_SCALES, TRAITS, packed_format, spelling
 from gemm_conformance.case import Case
 from gemm_conformance.catalogue import gating, serving
-from gemm_conformance.catalogue.scope import Path, Scope
-
-Cases = Iterator[Case]
+from gemm_conformance.catalogue.scope import Cases, Path, Scope
 
 #: Data that needs B to match A, or that would make sums round, and what takes its place.
 _DATA = {"cancellation": "integers", "selection": "integers", "subnormal": "signs"}
@@ -21,8 +18,7 @@ def cases(scope: Scope) -> Cases:
     """Each pair gets a few. The first pair with each format as B gets the rest too."""
     firsts = {path.small.packed_b: path for path in reversed(scope.packed_modes) if path.small.packed_b}
     for path in scope.packed_modes:
-        checks = [_values, *([_blocks, _features] if path in firsts.values() else [])]
-        for check in checks:
+        for check in (_values, _blocks, _features) if path in firsts.values() else (_values,):
             found = itertools.islice(check(scope, path), 2 if scope.is_lean else None)
             yield from (replace(case, clause="formats") for case in found)
     for path in scope.variants:
@@ -42,10 +38,13 @@ def _blocks(scope: Scope, path: Path) -> Cases:
     yield from (replace(small, m=1, n=n, k=k) for n, k in ((5, 1), (17, 33), (257, 129)))
     if small.variant:
         return
-    name, traits = small.packed_b, [trait for trait in TRAITS if scope.has(trait)]
-    for index, scaling in enumerate(PACKED_SCALES[name][len(PACKED_SCALES[name]) == 1 :]):
+    name = small.packed_b
+    if len(PACKED_SCALES[name]) == 1:  # the cases above had it
+        return
+    for index, scaling in enumerate(PACKED_SCALES[name]):
+        # The bits of the index pick int4's traits, so that the scalings go through their combinations.
         has = [
-            trait in traits and name == "int4" and bool(index >> bit & 1) for bit, trait in enumerate(TRAITS)
+            name == "int4" and scope.has(trait) and bool(index >> bit & 1) for bit, trait in enumerate(TRAITS)
         ]
         for format in dict.fromkeys([packed_format(name, scaling), packed_format(name, scaling, *has)]):
             yield replace(small, packed_b=spelling(format), n=136, k=300, data="normal")

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from gemm import DType
 from gemm_conformance.case import Case
-from gemm_conformance.catalogue.scope import Scope, with_output
+from gemm_conformance.catalogue.scope import Cases, Scope, with_output
 
 #: By GitHub repository and number: (m, n, k), and what else differs from a product of dense ones.
 REPORTS: dict[str, tuple[tuple[int, int, int], dict[str, Any]]] = {
@@ -54,7 +53,7 @@ REPORTS: dict[str, tuple[tuple[int, int, int], dict[str, Any]]] = {
 }
 
 
-def cases(scope: Scope) -> Iterator[Case]:
+def cases(scope: Scope) -> Cases:
     for mode in scope.modes[:1]:
         for report, ((m, n, k), fields) in REPORTS.items():
             dense = Case("regressions", m, n, k, mode.small.dtype, a="r:dense", b="c:dense", d="r:dense")

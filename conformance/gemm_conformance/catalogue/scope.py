@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,8 +10,19 @@ from gemm import DType
 from gemm.contract import Backend, Capabilities, Device, Variant
 from gemm.verification.example import ALIGNED as ALIGNED
 from gemm.verification.example import Example, edges_of, example_of, examples, packed_recipes, past
-from gemm_conformance.case import Case
+from gemm_conformance.case import Case, Scaling
 from gemm_conformance.certificate import Level
+
+Cases = Iterator[Case]
+
+#: An offset beyond any size that the clauses choose. It is clamped, so its group takes all that is left.
+TO_THE_END = 2**20
+#: Offsets that are negative, that fall, and that reach both ends of int32.
+BAD_OFFSETS = (-3, 20, 7, 2**31 - 1, -(2**31), 25)
+#: More groups than two warps have lanes, of one row or none.
+TINY_GROUPS = tuple(group * 6 // 7 for group in range(70))
+#: The sizes of groups, as unevenly as a router makes them.
+UNEVEN_SIZES = (0, 700, 3, 129, 64, 0, 0, 255, 2500)
 
 #: The fields of a case that is scaled as DeepSeek-V3 is.
 BLOCK_SCALES: dict[str, Any] = {"scale_a": "block", "scale_b": "tile"}
@@ -47,7 +59,21 @@ class Scope:
 
     @property
     def is_thorough(self) -> bool:
+        """Whether the cases that only real hardware can afford are wanted."""
         return self.level == "full" and not self.device.emulated
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return self.device.name == "cpu"
+
+    @property
+    def has_streams(self) -> bool:
+        return not (self.device.emulated or self.is_on_cpu)
+
+    @property
+    def vector_scales(self) -> Scaling:
+        """A scale for each row or column, or none if the backend has none."""
+        return "vector" if self.has("scale") else ""
 
     @property
     def capabilities(self) -> Capabilities:
@@ -95,6 +121,12 @@ class Scope:
             "config": (recipes[case.variant] if case.variant else case.config) or None,
         }
 
+    def on_streams(self, case: Case) -> list[Case]:
+        """The case replayed from a capture, and queued behind other work, if the device has streams."""
+        if not self.has_streams:
+            return []
+        return [replace(case, procedure="replay"), replace(case, procedure="queue")]
+
     def floating(self, case: Case) -> Case | None:
         """The case with an output that can take an epilogue, or None if the backend has none."""
         outputs = (case.output, DType.fp32, DType.bf16, DType.fp16)
@@ -137,7 +169,7 @@ def example_case(example: Example) -> Case:
         d=f"r:{style}",
         offsets=example.offsets,
         groups_along_k=example.groups_along_k,
-        gathered_from=example.shape[0] * example.is_gathered,
+        gathered_from=example.shape[0] if example.is_gathered else 0,
         **(BLOCK_SCALES if example.is_block_scaled else {}),
     )
     return with_output(case, example.output)
@@ -145,8 +177,8 @@ def example_case(example: Example) -> Case:
 
 def _path(example: Example) -> Path:
     case, edges = example_case(example), edges_of(example.recipe)
-    if case.offsets:  # the last group takes the rest, whatever size the clauses choose
-        case = replace(case, offsets=(*case.offsets[:-1], 2**20))
+    if case.offsets:
+        case = replace(case, offsets=(*case.offsets[:-1], TO_THE_END))
     return Path(_past(case, [axis[0] for axis in edges]), edges)
 
 

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import replace
 
-from gemm_conformance.case import Case, Scaling
-from gemm_conformance.catalogue.scope import BLOCK_SCALES, Path, Scope, inexact, styled
-
-Cases = Iterator[Case]
+from gemm_conformance.catalogue.scope import (
+    BAD_OFFSETS,
+    BLOCK_SCALES,
+    TINY_GROUPS,
+    UNEVEN_SIZES,
+    Cases,
+    Path,
+    Scope,
+    inexact,
+    styled,
+)
 
 
 def blocks(scope: Scope, path: Path) -> Cases:
@@ -25,7 +31,7 @@ def blocks(scope: Scope, path: Path) -> Cases:
     yield replace(scaled, scale_order="c", vectors="dense", m=path.edges[0][-1] + 4)
     yield replace(scaled, d="c:padded", batch=(2,))
     yield replace(scaled, scale_a="tile", m=272, vectors="reversed")
-    yield replace(scaled, scale_b="vector" if scope.has("scale") else "")
+    yield replace(scaled, scale_b=scope.vector_scales)
     yield replace(scaled, scale_a="", vectors="spaced", m=1)
     yield replace(scope.fused(scaled) or scaled, k=path.roomy.k + 1024)
     yield replace(scaled, procedure="reuse")
@@ -38,7 +44,7 @@ def groups(scope: Scope, path: Path) -> Cases:
     edge, m = path.edges[0][-1], path.roomy.m
     uneven = replace(small, m=edge + 44, offsets=(0, 1, 1, 38, edge + 39, edge + 44, edge + 44))
     yield uneven
-    yield replace(small, offsets=(-3, 20, 7, 2**31 - 1, -(2**31), 25))
+    yield replace(small, offsets=BAD_OFFSETS)
     yield replace(small, offsets=(5, 9), n=small.n - 3)
     fused = scope.fused(uneven)
     if fused:
@@ -46,7 +52,7 @@ def groups(scope: Scope, path: Path) -> Cases:
     yield replace(small, m=3 * edge, offsets=(edge, 2 * edge - 1, 3 * edge), procedure="reuse")
     yield replace(small, offsets=(0, 0))
     yield replace(small, m=1, offsets=(1,))
-    yield replace(small, n=16, k=32, m=60, offsets=tuple(group * 6 // 7 for group in range(70)))
+    yield replace(small, n=16, k=32, m=60, offsets=TINY_GROUPS)
     if fused and scope.has("scale") and not (small.scale_a or small.gathered_from):
         yield replace(fused, scale_a="vector", scale_b="vector")
         yield replace(fused, scale_a="one", scale_b="one", bias=False)
@@ -59,10 +65,9 @@ def groups(scope: Scope, path: Path) -> Cases:
     yield replace(uneven, k=0)
     if not small.dtype.is_integer:
         yield replace(uneven, data="nonfinite")
-    if not scope.device.emulated and scope.device.name != "cpu":
-        yield from (replace(uneven, procedure=procedure) for procedure in ("replay", "queue"))
+    yield from scope.on_streams(uneven)
     if scope.is_thorough:
-        sizes = itertools.islice(itertools.cycle((0, 700, 3, 129, 64, 0, 0, 255, 2500)), 11)
+        sizes = (*UNEVEN_SIZES, *UNEVEN_SIZES[:2])
         yield replace(small, m=4400, n=1040, offsets=tuple(itertools.accumulate(sizes)))
         yield replace(small, m=m + 2000, n=64, offsets=tuple(range(0, 2000, 2)))
 
@@ -78,14 +83,13 @@ def invariance(scope: Scope, path: Path) -> Cases:
     if random.variant:
         return
     if fused := scope.fused(replace(random, k=400)):
-        scales: Scaling = "vector" if scope.has("scale") else ""
         rounded = fused if fused.dtype.is_integer else replace(fused, alpha=0.7, beta=1.3)
         # An fp32 output hides no difference in the last bit.
-        yield scope.widest(replace(rounded, scale_a=scales, scale_b=scales))
+        yield scope.widest(replace(rounded, scale_a=scope.vector_scales, scale_b=scope.vector_scales))
     if scope.has("block_scale") and random.dtype.is_fp8:
         yield scope.widest(replace(random, **BLOCK_SCALES))
     yield scope.widest(replace(random, m=70, n=40, k=1100, a="c:dense", d="c:dense"))
-    if scope.is_thorough and scope.device.name != "cpu":
+    if scope.is_thorough and not scope.is_on_cpu:
         yield from (
             scope.widest(replace(random, m=m, n=n, k=k))
             for m, n, k in ((2100, 4096, 4096), (300, 256, 16384))
