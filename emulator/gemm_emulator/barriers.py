@@ -10,6 +10,7 @@ import numpy as np
 
 from gemm_emulator.clocks import TICK
 from gemm_emulator.errors import Hazard
+from gemm_emulator.lanes import WARP
 from gemm_emulator.scalars import Array
 from gemm_emulator.shared_memory import RANK_SHIFT
 
@@ -110,7 +111,7 @@ class WarpBarrier:
     def arrive(self, warp: int, vector: Array, expected: int | None) -> Meeting:
         meeting = self._open = self._open or Meeting(vector, expected)
         if self._size(meeting.expected) != self._size(expected):
-            sizes = f"{32 * self._size(meeting.expected)} and {32 * self._size(expected)}"
+            sizes = f"{WARP * self._size(meeting.expected)} and {WARP * self._size(expected)}"
             raise Hazard("barrier", f"warps arrive at {self.name} with different thread counts: {sizes}")
         if warp in meeting.warps:
             raise Hazard("barrier", f"a warp arrives twice at {self.name}, {self.describe_counts(meeting)}")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from gemm_emulator.barriers import Meeting, WarpBarrier
 from gemm_emulator.clocks import Clocks
 from gemm_emulator.errors import Hazard
-from gemm_emulator.lanes import WARP, WIDTH
+from gemm_emulator.lanes import WARPS_PER_GROUP
 from gemm_emulator.ptx import Variable
 from gemm_emulator.shared_memory import RANK_SHIFT, SharedMemory
 from gemm_emulator.signals import Signals
@@ -108,7 +108,7 @@ class Cluster:
         self.grid = grid
         self.number: int = number
         size = math.prod(grid.cluster)
-        self.clocks = Clocks(size * grid.groups_per_block * (WIDTH // WARP), size)
+        self.clocks = Clocks(size * grid.groups_per_block * WARPS_PER_GROUP, size)
         self.signals = Signals(self)
         self.blocks = [Block(self, rank) for rank in range(size)]
         self.groups = [group for block in self.blocks for group in block.groups]
@@ -136,5 +136,5 @@ class Cluster:
             sender = "commit" if origin.opcode.startswith("tcgen05") else "copy"
             return f"the {sender} that signals the mbarrier at {offset:#x} in {self.blocks[rank]}, {origin}"
         warp = agent % clocks.warps
-        warps = list(range(warp, warp + WIDTH // WARP)) if origin.opcode.startswith("wgmma") else [warp]
+        warps = list(range(warp, warp + WARPS_PER_GROUP)) if origin.opcode.startswith("wgmma") else [warp]
         return f"{self.describe_warps(warps)}, {origin}"

@@ -18,6 +18,7 @@ RESERVED_SHARED_BYTES = 1024
 _MAX_BLOCK = (1024, 1024, 64)
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_THREADS = 1024
+_MAX_BLOCKS_PER_SM = 32
 _MAX_STATIC_SHARED_BYTES = 48 * 1024
 
 
@@ -47,7 +48,7 @@ class Device:
     def resident_blocks(self, threads: int, shared_bytes: int) -> int:
         """How many blocks run at once. Registers would lower this, but only ptxas knows them."""
         by_shared = self.shared_bytes_per_sm // (shared_bytes + RESERVED_SHARED_BYTES)
-        return self.sm_count * min(by_shared, self.threads_per_sm // threads, 32)
+        return self.sm_count * min(by_shared, self.threads_per_sm // threads, _MAX_BLOCKS_PER_SM)
 
 
 _DEVICES = {

@@ -11,7 +11,7 @@ from gemm_emulator.backlog import Backlog
 from gemm_emulator.clocks import step_of
 from gemm_emulator.device import REGISTERS_PER_SM, Device, Dim3
 from gemm_emulator.global_memory import GlobalMemory
-from gemm_emulator.lanes import WARP, WIDTH
+from gemm_emulator.lanes import WARPS_PER_GROUP, WIDTH
 from gemm_emulator.plain_memory import ConstantMemory
 from gemm_emulator.program import Program
 from gemm_emulator.ptx import Instruction, Variable
@@ -84,7 +84,7 @@ class Grid:
 
     def describe_warps(self, cluster_number: int, warps: list[int]) -> str:
         """Name some warps of one block, given their numbers in its cluster."""
-        per_block = self.groups_per_block * (WIDTH // WARP)
+        per_block = self.groups_per_block * WARPS_PER_GROUP
         numbers = ", ".join(str(warp % per_block) for warp in warps)
         block = self.block_index(cluster_number, warps[0] // per_block)
         return f"warp{'s' if len(warps) > 1 else ''} {numbers} of block {block}"

@@ -14,6 +14,7 @@ from gemm_emulator.scalars import Array
 
 WIDTH = 128
 WARP = 32
+WARPS_PER_GROUP = WIDTH // WARP
 ALL = (1 << WIDTH) - 1
 ONE_WARP = (1 << WARP) - 1
 EVERY_BYTE = sum(1 << (WIDTH * byte) for byte in range(8))
@@ -53,7 +54,7 @@ def first(lanes: int) -> int:
 @lru_cache(maxsize=4096)
 def by_warp(lanes: int) -> tuple[tuple[int, int], ...]:
     """Each warp that has lanes in the set, with those lanes."""
-    parts = ((warp, lanes & ONE_WARP << WARP * warp) for warp in range(WIDTH // WARP))
+    parts = ((warp, lanes & ONE_WARP << WARP * warp) for warp in range(WARPS_PER_GROUP))
     return tuple((warp, part) for warp, part in parts if part)
 
 

@@ -21,7 +21,8 @@ _TURN_LENGTHS = (8, 64, 512, 4096)
 _TIMEOUT_ROUNDS = 4
 """How often a try_wait may fail, when nothing else can happen, before that is called a deadlock."""
 _IDLE_PASSES = 500
-"""How often every cluster may spin, with no store anywhere, before that is."""
+"""How often every cluster may spin, with no store anywhere, before that is called one too."""
+_MOST_LINES = 24
 
 
 class _Turn(Enum):
@@ -53,9 +54,8 @@ def run(grid: Grid, progress: Progress | None) -> None:
         idle = idle + 1 if grid.effects == effects and not backlog.placed else 0
         if idle > _IDLE_PASSES:
             waiting = (grid.cluster_count - finished - backlog.cancelled - len(running)) * blocks
-            raise _deadlock(
-                list(running), f"{waiting} more blocks cannot start until these exit" * bool(waiting)
-            )
+            note = f"{waiting} more blocks cannot start until these exit" if waiting else ""
+            raise _deadlock(list(running), note)
 
 
 def _run_until_spinning(cluster: Cluster, chance: random.Random) -> bool:
@@ -179,6 +179,6 @@ def _deadlock(clusters: list[Cluster], note: str = "") -> Hazard:
                 kind = gate.kind if kind == "deadlock" else kind
             else:
                 lines.append(f"{_where(group, lanes, max(pc - 1, 0))}: spinning")
-    if len(lines) > 24:
-        lines[24:] = [f"and {len(lines) - 24} more"]
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES} more"]
     return Hazard(kind, "\n  ".join(filter(None, ["no warp can make progress", *lines, note])))

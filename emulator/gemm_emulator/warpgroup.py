@@ -10,7 +10,17 @@ import numpy as np
 
 from gemm_emulator.clocks import AsyncGroups, Clocks
 from gemm_emulator.errors import Hazard
-from gemm_emulator.lanes import EVERY_BYTE, LANE, UNDEFINED, WARP, WIDTH, by_value, by_warp, flags
+from gemm_emulator.lanes import (
+    EVERY_BYTE,
+    LANE,
+    UNDEFINED,
+    WARP,
+    WARPS_PER_GROUP,
+    WIDTH,
+    by_value,
+    by_warp,
+    flags,
+)
 from gemm_emulator.plain_memory import LocalMemory
 from gemm_emulator.scalars import UNSIGNED, Array
 from gemm_emulator.specials import SPECIALS
@@ -48,7 +58,7 @@ class Warpgroup:
         self.grid: Grid = grid
         self.clocks: Clocks = block.cluster.clocks
         self.number = number
-        self.first_warp = (block.rank * grid.groups_per_block + number) * (WIDTH // WARP)
+        self.first_warp = (block.rank * grid.groups_per_block + number) * WARPS_PER_GROUP
         """Warps are numbered throughout the cluster."""
         self.warp_of_lane = self.first_warp + LANE // WARP
 
@@ -67,11 +77,11 @@ class Warpgroup:
 
         self.local = LocalMemory(program.local_bytes)
         self.tensor_cores = TensorCoreQueue()
-        self.copies = [AsyncGroups() for _ in range(WIDTH // WARP)]
-        self.bulk_copies = [AsyncGroups() for _ in range(WIDTH // WARP)]
-        self.multiplies = [AsyncGroups() for _ in range(WIDTH // WARP)]
-        self.tensor_loads = [AsyncGroups() for _ in range(WIDTH // WARP)]
-        self.tensor_stores = [AsyncGroups() for _ in range(WIDTH // WARP)]
+        self.copies = [AsyncGroups() for _ in range(WARPS_PER_GROUP)]
+        self.bulk_copies = [AsyncGroups() for _ in range(WARPS_PER_GROUP)]
+        self.multiplies = [AsyncGroups() for _ in range(WARPS_PER_GROUP)]
+        self.tensor_loads = [AsyncGroups() for _ in range(WARPS_PER_GROUP)]
+        self.tensor_stores = [AsyncGroups() for _ in range(WARPS_PER_GROUP)]
         self.register_limit = grid.registers_at_entry
         self._polls: set[tuple[object, ...]] = set()
 
@@ -103,6 +113,9 @@ class Warpgroup:
         if same != lanes:
             raise Hazard("illegal instruction", f"the threads disagree on {use}")
         return value
+
+    def uniform_address(self, operand: Address, lanes: int) -> int:
+        return self.uniform(operand.base, lanes, "an address") + operand.offset
 
     def address(self, operand: Address, lanes: int) -> Array:
         base: Array = self.defined(operand.base, lanes, "an address")

@@ -50,6 +50,7 @@ CASES = {
     "unwritten_shared": ("uninitialised", "is stored at offset 0", {}),
     "unwritten_staging": ("uninitialised", "is stored to global memory", {}),
     "unwritten_half": ("uninitialised", "is stored at offset 0", {}),
+    "unwritten_swap": ("uninitialised", "is stored at offset 0", {}),
     "branch_on_unwritten": ("uninitialised", "a branch", {}),
     "unwritten_accumulator": ("uninitialised", "is stored at offset 0", {}),
     "unwritten_rows": ("uninitialised", "is stored at offset 256", {}),
@@ -67,9 +68,9 @@ def words():
     return np.zeros(1024, np.uint32)
 
 
-def line_of(comment):
-    lines = (Path(__file__).parent / "kernels" / "hazards.cu").read_text().splitlines()
-    return f"hazards.cu:{1 + next(number for number, line in enumerate(lines) if line.endswith(comment))}"
+def line_of(comment, file="hazards.cu"):
+    lines = (Path(__file__).parent / "kernels" / file).read_text().splitlines()
+    return f"{file}:{1 + next(number for number, line in enumerate(lines) if line.endswith(comment))}"
 
 
 @pytest.mark.parametrize("kernel", CASES)
@@ -98,7 +99,7 @@ def test_a_report_follows_inlined_calls_out_to_the_kernel(emulate):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_blocks_that_spin_on_global_flags_take_turns(emulate, seed):
     data = words()
-    emulate("hazards.chain", data, *np.int32([1, 1]), grid=(6,), seed=seed)
+    emulate("grids.chain", data, *np.int32([1, 1]), grid=(6,), seed=seed)
     assert data[128:256].tolist() == [6 * thread for thread in range(128)]
 
 
@@ -107,20 +108,20 @@ def test_a_flag_that_does_not_release_its_data_is_a_race(emulate, fences, barrie
     with pytest.raises(
         Hazard, match=r"race: nothing orders this read of the global array .* block \(1, 0, 0\)"
     ):
-        emulate("hazards.chain", words(), *np.int32([fences, barriers]), grid=(2,))
+        emulate("grids.chain", words(), *np.int32([fences, barriers]), grid=(2,))
 
 
 def test_spinning_on_a_block_that_cannot_start_is_a_deadlock(emulate):
     device = Device.for_target("sm_90", sm_count=2)
     with pytest.raises(Hazard, match=r"(?s)deadlock: .*spinning.*1 more blocks cannot start"):
-        emulate("hazards.chain", words(), *np.int32([1, 1]), grid=(3,), device=device, shared_bytes=200_000)
+        emulate("grids.chain", words(), *np.int32([1, 1]), grid=(3,), device=device, shared_bytes=200_000)
 
 
 @pytest.mark.parametrize(("stride", "extra_passes"), [(1, 0), (2, 1), (32, 31), (33, 0)])
 def test_bank_conflicts_are_counted_by_source_line_and_global_bytes_in_all(emulate, stride, extra_passes):
-    statistics = emulate("hazards.strided", words(), np.uint32(stride))
+    statistics = emulate("grids.strided", words(), np.uint32(stride))
     assert statistics.bank_conflicts == (
-        {line_of("the strided store"): 4 * extra_passes} if extra_passes else {}
+        {line_of("the strided store", "grids.cu"): 4 * extra_passes} if extra_passes else {}
     )
     assert (statistics.global_bytes_read, statistics.global_bytes_written) == (512, 512)
 
@@ -128,7 +129,7 @@ def test_bank_conflicts_are_counted_by_source_line_and_global_bytes_in_all(emula
 def test_a_seed_fixes_the_schedule_and_another_changes_it(emulate):
     def order(seed):
         data = words()
-        emulate("hazards.finishing_order", data, grid=(16,), block=(1,), seed=seed)
+        emulate("grids.finishing_order", data, grid=(16,), block=(1,), seed=seed)
         return data[1:17].tolist()
 
     assert order(1) == order(1) != order(2)

@@ -364,3 +364,11 @@ def test_an_approximate_instruction_is_close(outcomes, instruction):
     with np.errstate(all="ignore"):
         expected = APPROXIMATE[instruction][2](values[normal])
     np.testing.assert_allclose(results.astype(np.uint32).view(np.float32)[normal], expected, 2**-10, 2**-125)
+
+
+def test_a_conversion_to_fp32_flushes_a_subnormal_result_only_if_asked(emulate):
+    operands, results = np.zeros((2, THREADS, 3), np.uint64), np.zeros((2, THREADS), np.uint64)
+    operands[:, :2, 0] = np.array([-(2.0**-130), 2.0**-126]).view(np.uint64)
+    macros = {"CASES": 'CASE("cvt.rn.ftz.f32.f64 r, la") CASE("cvt.rn.f32.f64 r, la")'}
+    emulate("scalar.run", operands, results, macros=macros, block=(THREADS,))
+    assert results[:, :2].tolist() == [[0x80000000, 0x00800000], [0x80080000, 0x00800000]]

@@ -6,7 +6,7 @@ import numpy as np
 
 from gemm_emulator import spaces
 from gemm_emulator.clocks import SCOPES
-from gemm_emulator.decoder import Form, instruction
+from gemm_emulator.decoder import Form, elements, instruction
 from gemm_emulator.floats import F32, F64, sticky_sum
 from gemm_emulator.global_memory import TOKEN_BYTES, Buffer
 from gemm_emulator.instructions.elementwise import Compute
@@ -71,7 +71,7 @@ def _atomic(form: Form) -> Action:
     sources = [
         [form.source(v, scalar) for v in parts] for parts in (values, operands[returns + 2 :]) if parts
     ]
-    results = [form.destination(part, scalar) for part in operands[0].strip("{}").split(",") if returns]
+    results = [form.destination(part, scalar) for part in elements(operands[0]) if returns]
     size, element = scalar.size * len(values), UNSIGNED[scalar.size]
 
     def action(group: Warpgroup, lanes: int) -> bool:
@@ -88,7 +88,8 @@ def _atomic(form: Form) -> Action:
                 new = add_floats(scalar, *arguments, flushes=is_global(space, addresses, turn))
             else:
                 new = typed(scalar, _INTEGER_OPERATIONS[operation])(*arguments)
-            taints = [t for t in (old_taint if operation != "exch" else None, inputs[0][1]) if t is not None]
+            kept_taint = None if operation == "exch" else old_taint
+            taints = [t for t in (kept_taint, *(t for _, t in inputs)) if t is not None]
             taint = np.bitwise_or.reduce(taints) if taints else None
             spaces.store(group, turn, space, addresses, new.view(np.uint8), taint, strong=True)
             rows = members(turn)

@@ -7,21 +7,20 @@ joins a bulk group reads at once, under a stamp that stays in flight until a wai
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
 from gemm_emulator import boxes, spaces
 from gemm_emulator.barriers import Mbarrier
 from gemm_emulator.clocks import Access
-from gemm_emulator.cluster import Block, Transfer
 from gemm_emulator.decoder import Address, Form, instruction
 from gemm_emulator.errors import Hazard
 from gemm_emulator.global_memory import Use
 from gemm_emulator.instructions.atomic import add_floats
 from gemm_emulator.instructions.load_store import take_cache_policy, take_vector, to_bytes
 from gemm_emulator.instructions.mbarrier import find_mbarrier, mbarriers, multicast_mbarriers
-from gemm_emulator.lanes import WARP, by_warp, first, members
+from gemm_emulator.instructions.transfers import COMPLETES_BYTES, for_each_lane, send
+from gemm_emulator.lanes import WARP, WARPS_PER_GROUP, by_warp, first
 from gemm_emulator.program import Action
 from gemm_emulator.scalars import B16, B32, TYPES, Array
 from gemm_emulator.shadow import Span
@@ -29,7 +28,6 @@ from gemm_emulator.spaces import check_alignment, find_shared, take_space
 from gemm_emulator.tensor_map import ELEMENT_BITS, MAP_BYTES, TensorMap, decode_map
 from gemm_emulator.warpgroup import Warpgroup
 
-COMPLETES_BYTES = "mbarrier::complete_tx::bytes"
 _SUMMED = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
 
 Payload = Callable[[Warpgroup, int, int], tuple[Array, "Array | None", int]]
@@ -37,20 +35,12 @@ Payload = Callable[[Warpgroup, int, int], tuple[Array, "Array | None", int]]
 many of them an mbarrier counts."""
 
 
-def for_each_lane(issue: Callable[[Warpgroup, int], None]) -> Action:
-    def action(group: Warpgroup, lanes: int) -> None:
-        for number in members(lanes).tolist():
-            issue(group, 1 << number)
-
-    return action
-
-
 def _value(group: Warpgroup, lane: int, slot: int) -> int:
     return int(group.defined(slot, lane, "a copy")[first(lane)])
 
 
 def _address(group: Warpgroup, lane: int, operand: Address, alignment: int) -> int:
-    address = _value(group, lane, operand.base) + operand.offset
+    address = group.uniform_address(operand, lane)
     check_alignment(address, alignment)
     return address
 
@@ -61,19 +51,19 @@ def _size(group: Warpgroup, lane: int, slot: int) -> int:
     return size
 
 
-def _tensor_map(group: Warpgroup, lane: int, operand: Address, space: str = "generic") -> TensorMap:
+def _tensor_map(group: Warpgroup, lane: int, operand: Address) -> TensorMap:
     addresses = group.address(operand, lane)
     address = int(addresses[first(lane)])
-    if space == "generic" and spaces.space_of(address) not in ("param", "global"):
+    if spaces.space_of(address) not in ("param", "global"):
         raise Hazard("illegal instruction", "a tensor map must be in global memory or a __grid_constant__")
     check_alignment(address, 64, "the tensor map's address")
-    memory, numbers, offsets = next(spaces.resolve(group, lane, space, addresses, 64))
+    memory, numbers, offsets = next(spaces.resolve(group, lane, "generic", addresses, 64))
     return decode_map(memory.load(group, numbers, offsets, MAP_BYTES, True)[0].tobytes())
 
 
 def _box(group: Warpgroup, lane: int, operand: Address) -> tuple[TensorMap, list[int]]:
     tensor = _tensor_map(group, lane, operand)
-    corner = [(_value(group, lane, slot) ^ 1 << 31) - (1 << 31) for slot in operand.coordinates]
+    corner = [(_value(group, lane, slot) ^ 1 << 31) - (1 << 31) for slot in operand.coordinates]  # signed
     if len(corner) != len(tensor.shape):
         raise Hazard(
             "illegal instruction", f"{len(corner)} coordinates for a map of rank {len(tensor.shape)}"
@@ -86,35 +76,6 @@ def _box(group: Warpgroup, lane: int, operand: Address) -> tuple[TensorMap, list
 def _take_tensor(form: Form) -> None:
     form.match(r"[1-5]d")
     form.flag("tile")
-
-
-def send(
-    group: Warpgroup,
-    lanes: int,
-    block: Block,
-    barrier: Mbarrier,
-    access: Access,
-    span: Span,
-    data: Array,
-    taint: Array | None,
-    counted: int | None = None,
-) -> None:
-    """Write to the block later, and then count the bytes on the barrier: all, unless `counted` is given."""
-    pc, previous_launch = group.pc, group.clocks.previous_launch
-    previous_end = int(group.clocks.now[group.warps(lanes), previous_launch].max())
-    block.shared.check_range(span.low, span.high)
-
-    def land() -> None:
-        stamp = barrier.time - pc
-        block.admit(barrier.agent, stamp)
-        barrier.block.admit(barrier.agent, stamp)
-        if barrier.block.shared.mbarriers.get(barrier.offset) is not barrier:
-            raise Hazard("barrier", f"{barrier} is overwritten or invalidated before this copy signals it")
-        block.shared.write(replace(access, agent=barrier.agent, stamp=stamp), span, data, taint)
-        barrier.pass_on(previous_launch, previous_end)
-        barrier.expect_bytes(-(counted or data.size))
-
-    group.cluster.transfers.append(Transfer(land, group, lanes, pc))
 
 
 def _to_shared(form: Form, space: str, operands: list[str], alignment: int, payload: Payload) -> Action:
@@ -137,9 +98,8 @@ def _to_shared(form: Form, space: str, operands: list[str], alignment: int, payl
         data, taint, counted = payload(group, lane, offset)
         access = group.clocks.asynchronous(group.warps(lane))
         span = Span.contiguous(offset, data.size)
-        for rank, barrier in receivers(
-            group, lane, memory.block.rank, _address(group, lane, signal, 8)
-        ).items():
+        barriers = receivers(group, lane, memory.block.rank, _address(group, lane, signal, 8))
+        for rank, barrier in barriers.items():
             send(group, lane, group.cluster.blocks[rank], barrier, access, span, data, taint, counted)
 
     return for_each_lane(issue)
@@ -180,7 +140,8 @@ def _tensor_copy(form: Form) -> Action:
 def _tensor_store(form: Form) -> Action:
     form.need("shared::cta")
     form.need("bulk_group")
-    adds = form.name.startswith("cp.reduce") and bool(form.need("add"))
+    if adds := form.name.startswith("cp.reduce"):
+        form.need("add")
     destination, source = map(form.address, form.expect(2))
 
     def issue(group: Warpgroup, lane: int) -> None:
@@ -262,10 +223,8 @@ def _wait(form: Form) -> Action:
 def _store_async(form: Form) -> Action:
     form.flag("weak")
     form.need(COMPLETES_BYTES)
-    space, scalar = (
-        take_space(form, "shared::cluster"),
-        form.scalar("b32", "b64", "u32", "u64", "s32", "s64", "f32", "f64"),
-    )
+    space = take_space(form, "shared::cluster")
+    scalar = form.scalar("b32", "b64", "u32", "u64", "s32", "s64", "f32", "f64")
     to, origin, where = form.expect(3)
     destination, signal = form.address(to), form.address(where)
     slots = [form.source(part, scalar) for part in take_vector(form, origin)]
@@ -277,18 +236,11 @@ def _store_async(form: Form) -> Action:
             for memory, numbers, offsets in spaces.resolve(group, same, space, addresses, data.shape[1]):
                 if memory is not barrier.block.shared:
                     raise Hazard("barrier", f"a store to another block cannot signal {barrier}")
-                access = Access(group.clocks.now[group.first_warp :][:4].copy(), numbers // WARP, 0, 0)
+                known = group.clocks.now[group.first_warp :][:WARPS_PER_GROUP].copy()
+                access = Access(known, numbers // WARP, 0, 0)
                 span = barrier.block.shared.span(offsets, data.shape[1])
-                send(
-                    group,
-                    same,
-                    barrier.block,
-                    barrier,
-                    access,
-                    span,
-                    data[numbers],
-                    None if taint is None else taint[numbers],
-                )
+                own_taint = None if taint is None else taint[numbers]
+                send(group, same, barrier.block, barrier, access, span, data[numbers], own_taint)
 
     return action
 

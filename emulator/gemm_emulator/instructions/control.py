@@ -42,10 +42,8 @@ def _branch_by_index(form: Form) -> list[Step]:
 def _pass_argument(form: Form) -> Action:
     scalar = form.scalar()
     where, origin = form.expect(2)
-    slot, source = (
-        form.argument(where.strip("[]").partition("+")[0], scalar),
-        form.source(origin, scalar, wider=True),
-    )
+    slot = form.argument(where.strip("[]").partition("+")[0], scalar)
+    source = form.source(origin, scalar, wider=True)
     return lambda group, lanes: group.copy(slot, lanes, source)
 
 

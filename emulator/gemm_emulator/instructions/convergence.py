@@ -31,6 +31,11 @@ def need_aligned(form: Form) -> None:
     form.need("aligned")
 
 
+def need_full_warps(lanes: int) -> None:
+    if lanes.bit_count() != WARP * len(by_warp(lanes)):
+        raise Hazard("illegal instruction", "it needs all 32 threads of a warp, and some are absent")
+
+
 def teams(group: Warpgroup, lanes: int, membermask: int) -> list[tuple[int, int]]:
     """The sets of lanes that act together under a member mask: those present, and all that are named."""
     found = []

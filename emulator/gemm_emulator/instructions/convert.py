@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from gemm_emulator.decoder import Form, instruction
-from gemm_emulator.floats import F64, TO_INTEGER, sticky_sum
+from gemm_emulator.floats import F32, F64, TO_INTEGER, sticky_sum
 from gemm_emulator.instructions.elementwise import Compute, Spread, assign, moving
-from gemm_emulator.instructions.floating import format_of, rectify, saturate
+from gemm_emulator.instructions.floating import format_of, rectify, saturate, take_rounding
 from gemm_emulator.program import Action
 from gemm_emulator.scalars import UNSIGNED, Array, Scalar, nibbles
 
@@ -19,13 +19,13 @@ _INTEGRAL = ("rni", "rzi", "rmi", "rpi")
 @instruction("cvt")
 def _convert(form: Form) -> Action:
     result, source = form.scalar(), form.scalar()
-    packs = result.name.endswith("x2") and not source.name.endswith("x2")
+    is_pair = result.name.endswith("x2")
+    packs = is_pair and not source.name.endswith("x2")
     target, *operands = form.expect(3 if packs else 2)
     destination = form.destination(target, result, wider=True)
     sources = [form.source(operand, source, wider=True) for operand in operands]
     register = UNSIGNED[form.size(destination)]
 
-    spread: Spread | None = None
     if source.is_integer and result.is_integer and not form.flag("sat"):
 
         def resize(a: Array) -> Array:
@@ -35,15 +35,17 @@ def _convert(form: Form) -> Action:
 
     read = _reader(form, source, result)
     write = _to_integer(result) if result.is_integer else _to_float(form, result)
-    compute: Compute
+
+    def pack(high: Array, low: Array) -> Array:
+        return _pair(result, write(read(high)), write(read(low))).astype(register)
+
+    def convert(a: Array) -> Array:
+        bits: Array = write(read(a))
+        return (_pair(result, bits[1::2], bits[::2]) if is_pair else bits).astype(register, copy=False)
+
     if packs:
-        compute = lambda high, low: _pair(result, write(read(high)), write(read(low))).astype(register)  # noqa: E731
-        spread = _spread_pair(result, register)
-    elif result.name.endswith("x2"):
-        compute = lambda a: _pair(result, *write(read(a)).reshape(-1, 2).T[::-1]).astype(register)  # noqa: E731
-    else:
-        compute = lambda a: write(read(a)).astype(register, copy=False)  # noqa: E731
-    return assign(form, destination, sources, compute, spread)
+        return assign(form, destination, sources, pack, _spread_pair(result, register))
+    return assign(form, destination, sources, convert)
 
 
 def _pair(result: Scalar, high: Array, low: Array) -> Array:
@@ -70,7 +72,8 @@ def _reader(form: Form, source: Scalar, result: Scalar) -> Compute:
 
         return sticky
 
-    number, flushes = format_of(source), form.flag("ftz") and source.name == "f32"
+    # `.ftz` applies to whichever side is fp32.
+    number, flushes = format_of(source), "f32" in (source.name, result.name) and form.flag("ftz")
     integral = form.need(*_INTEGRAL) if result.is_integer else form.take(*_INTEGRAL)
     element = UNSIGNED[number.dtype.itemsize]
 
@@ -78,7 +81,7 @@ def _reader(form: Form, source: Scalar, result: Scalar) -> Compute:
         codes = a.astype(source.dtype, copy=False).view(element)
         values = number.widen(nibbles(codes) if source.name == "e2m1x2" else codes)
         if flushes:
-            values = number.flush(values)
+            values = F32.flush(values)
         return TO_INTEGER[integral[:2]](values) if integral else values
 
     if result.is_integer:
@@ -104,7 +107,7 @@ def _to_integer(result: Scalar) -> Compute:
 
 def _to_float(form: Form, result: Scalar) -> Compute:
     number = format_of(result)
-    rounding = form.take("rn", *["rz", "rm", "rp", "rna"] * (number is not F64)) or "rn"
+    rounding = take_rounding(form, number, "rna")
     finite = form.flag("satfinite")
     finish = saturate if form.flag("sat") else rectify if form.flag("relu") else None
     return lambda values: number.narrow(finish(values) if finish else values, rounding, finite=finite)

@@ -24,6 +24,12 @@ def format_of(scalar: Scalar) -> Format:
     return FORMATS[scalar.name.removesuffix("x2")]
 
 
+def take_rounding(form: Form, number: Format, *further: str) -> str:
+    """Results are worked out in float64, so that format itself can only be rounded to nearest."""
+    directed = () if number is F64 else ("rz", "rm", "rp", *further)
+    return form.take("rn", *directed) or "rn"
+
+
 def saturate(values: Array) -> Array:
     return np.where(values > 0, np.minimum(values, 1), 0).astype(values.dtype)
 
@@ -35,7 +41,8 @@ def rectify(values: Array) -> Array:
 def take_extreme(form: Form, name: str) -> Compute:
     """`min` or `max` of any number of operands, under the form's qualifiers."""
     is_min, signs, magnitudes = name == "min", form.flag("xorsign"), form.flag("abs")
-    choose = ((np.fmax, np.fmin), (np.maximum, np.minimum))[form.flag("NaN")][is_min]
+    smaller, larger = (np.minimum, np.maximum) if form.flag("NaN") else (np.fmin, np.fmax)
+    choose = smaller if is_min else larger
 
     def of_two(a: Array, b: Array) -> Array:
         # -0 counts as less than +0.
@@ -82,7 +89,7 @@ def arithmetic(form: Form) -> Action:
     name = "fma" if form.name == "mad" else form.name
     scalar = form.scalar(*FLOATS)
     number = format_of(scalar)
-    rounding = form.take("rn", *["rz", "rm", "rp"] * (number is not F64)) or "rn"
+    rounding = take_rounding(form, number)
     form.take("approx", "full")
     flushes = form.flag("ftz")
     count, function = (

@@ -1,6 +1,6 @@
 """How the lanes of a warp hold matrices for the tensor cores, and the product itself.
 
-A lane is `4 * g + t`. It holds row `g` of each 8-row slab, and the `t`-th piece of each 16 bytes of K.
+A lane is `4 * g + t`. It holds row `g` of each *slab* of 8 rows, and the `t`-th piece of each 16 bytes of K.
 Every function here takes the four warps of a warpgroup at once.
 """
 
@@ -53,9 +53,8 @@ def to_poisons(undefined: Array) -> list[int]:
 
 def operand(registers: Array, slabs: int) -> Array:
     """From A's or B's registers to `[warp, row, k]`. Registers go through the slabs, and then along K."""
-    pieces = registers.reshape(
-        -1, slabs, 4, 8, 4, registers.shape[1] // WIDTH
-    )  # k, slab, warp, g, t, element
+    # [k, slab, warp, g, t, element]
+    pieces = registers.reshape(-1, slabs, 4, 8, 4, registers.shape[1] // WIDTH)
     return pieces.transpose(2, 1, 3, 0, 4, 5).reshape(4, 8 * slabs, -1)
 
 
@@ -66,9 +65,8 @@ def to_accumulators(product: Array) -> Array:
 
 @lru_cache(maxsize=64)
 def _accumulator_order(rows: int, columns: int) -> Array:
-    index = np.arange(4 * rows * columns).reshape(
-        4, rows // 8, 8, columns // 8, 4, 2
-    )  # warp, slab, g, n, t, pair
+    # [warp, slab, g, n, t, pair]
+    index = np.arange(4 * rows * columns).reshape(4, rows // 8, 8, columns // 8, 4, 2)
     return index.transpose(3, 1, 5, 0, 2, 4).reshape(-1, WIDTH).copy()
 
 

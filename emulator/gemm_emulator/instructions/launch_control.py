@@ -6,8 +6,8 @@ import numpy as np
 
 from gemm_emulator.decoder import Form, elements, instruction
 from gemm_emulator.errors import Hazard
-from gemm_emulator.instructions.bulk_copy import COMPLETES_BYTES, for_each_lane, send
 from gemm_emulator.instructions.mbarrier import find_mbarrier, multicast_mbarriers
+from gemm_emulator.instructions.transfers import COMPLETES_BYTES, for_each_lane, send
 from gemm_emulator.lanes import EVERY_BYTE, lanes_where
 from gemm_emulator.program import Action
 from gemm_emulator.ptx import halves_of
@@ -32,9 +32,7 @@ def _try_cancel(form: Form) -> Action:
         grid, cluster = group.grid, group.cluster
         if group.block.saw_failed_cancel:
             raise Hazard("illegal instruction", f"{group.block} has already seen a try_cancel fail")
-        to, signal = (
-            group.uniform(operand.base, lane, "an address") + operand.offset for operand in operands
-        )
+        to, signal = (group.uniform_address(operand, lane) for operand in operands)
         check_alignment(to, _RESPONSE_BYTES)
         span = Span.contiguous(find_shared(group, space, to)[1], _RESPONSE_BYTES)
         barriers = [find_mbarrier(group, lane, space, signal)]
@@ -74,7 +72,11 @@ def _is_cancelled(form: Form) -> Action:
     *(f"clusterlaunchcontrol.query_cancel.get_first_ctaid{axis}" for axis in ("", "::x", "::y", "::z"))
 )
 def _first_block(form: Form) -> Action:
-    axes = ["xyz".index(form.name[-1])] if "::" in form.name else [0, 1, 2] * bool(form.need("v4"))
+    if "::" in form.name:
+        axes = ["xyz".index(form.name[-1])]
+    else:
+        form.need("v4")
+        axes = [0, 1, 2]
     form.scalar("b32")
     form.need("b128")
     targets, response = form.expect(2)

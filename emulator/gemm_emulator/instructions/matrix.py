@@ -8,20 +8,15 @@ import numpy as np
 
 from gemm_emulator import spaces
 from gemm_emulator.decoder import Form, elements, instruction
-from gemm_emulator.errors import Hazard, UnsupportedPtx
+from gemm_emulator.errors import UnsupportedPtx
 from gemm_emulator.instructions import fragments
-from gemm_emulator.instructions.convergence import WHOLE_WARPS, need_aligned
+from gemm_emulator.instructions.convergence import WHOLE_WARPS, need_aligned, need_full_warps
 from gemm_emulator.instructions.load_store import to_bytes, to_registers
-from gemm_emulator.lanes import LANE, WARP, WIDTH, by_warp, lanes_where
+from gemm_emulator.lanes import LANE, WARP, WIDTH, lanes_where
 from gemm_emulator.program import Step
 from gemm_emulator.scalars import B32, B64, Array
 from gemm_emulator.spaces import take_space
 from gemm_emulator.warpgroup import Warpgroup
-
-
-def _need_full_warps(lanes: int) -> None:
-    if lanes.bit_count() != WARP * len(by_warp(lanes)):
-        raise Hazard("illegal instruction", "it needs all 32 threads of a warp, and some are absent")
 
 
 @lru_cache(maxsize=8)
@@ -64,18 +59,12 @@ def _move_matrices(form: Form) -> Step:
     def store(group: Warpgroup, lanes: int) -> None:
         data, taint = to_bytes(group, lanes, slots, 4)
         addresses = group.address(operand, lanes & row_lanes)
-        spaces.store(
-            group,
-            lanes & row_lanes,
-            space,
-            addresses,
-            to_rows(data),
-            None if taint is None else to_rows(taint),
-        )
+        row_taint = None if taint is None else to_rows(taint)
+        spaces.store(group, lanes & row_lanes, space, addresses, to_rows(data), row_taint)
 
     def action(group: Warpgroup, lanes: int) -> None:
         """The warp acts as one, so its lanes race neither with this access nor across it."""
-        _need_full_warps(lanes)
+        need_full_warps(lanes)
         group.clocks.tick(group.warps(lanes))
         (load if loads else store)(group, lanes)
         group.clocks.tick(group.warps(lanes))
@@ -104,7 +93,7 @@ def _multiply(form: Form) -> Step:
         raise UnsupportedPtx("this shape is not modelled for these types")
 
     def action(group: Warpgroup, lanes: int) -> None:
-        _need_full_warps(lanes)
+        need_full_warps(lanes)
         poisons = [0] * len(d)
         if group.poison_in((*a, *b, *c), lanes):
             rows = fragments.undefined_rows(group, a, lanes, slabs)

@@ -67,7 +67,9 @@ def _named_barrier(form: Form) -> list[Step]:
     if mode == "arrive":
         return steps
     wait = _wait(of_cluster=False)
-    return [*steps, *[Step(_count_votes(form), wait.gate) for _ in range(mode == "red")], wait]
+    if mode == "red":
+        steps.append(Step(_count_votes(form), wait.gate))
+    return [*steps, wait]
 
 
 def _count_votes(form: Form) -> Action:

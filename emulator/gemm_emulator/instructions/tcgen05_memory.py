@@ -10,8 +10,8 @@ from gemm_emulator import spaces
 from gemm_emulator.cluster import Block
 from gemm_emulator.decoder import Form, instruction
 from gemm_emulator.errors import Hazard
-from gemm_emulator.instructions.convergence import WHOLE_WARPS, need_aligned
-from gemm_emulator.lanes import ONE_WARP, WARP, WIDTH, by_warp
+from gemm_emulator.instructions.convergence import WHOLE_WARPS, need_aligned, need_full_warps
+from gemm_emulator.lanes import WIDTH, by_warp
 from gemm_emulator.program import Action, Gate, Step
 from gemm_emulator.scalars import B32
 from gemm_emulator.spaces import take_space
@@ -42,9 +42,8 @@ def _collective(form: Form, size: int, on_arrival: _Part | None, on_leaving: _Pa
     name = form.name
 
     def arrive(group: Warpgroup, lanes: int) -> None:
-        for warp, part in by_warp(lanes):
-            if part != ONE_WARP << WARP * warp:
-                raise Hazard("illegal instruction", "it needs all 32 threads of a warp, and some are absent")
+        need_full_warps(lanes)
+        for _, part in by_warp(lanes):
             if on_arrival:
                 on_arrival(group, part)
             group.block.collectives[name] += 1

@@ -14,13 +14,13 @@ from gemm_emulator.cluster import Block, Transfer
 from gemm_emulator.decoder import Form, elements, instruction
 from gemm_emulator.errors import Hazard, UnsupportedPtx
 from gemm_emulator.floats import F32
-from gemm_emulator.instructions.bulk_copy import for_each_lane
 from gemm_emulator.instructions.descriptors import check_tcgen05, read_operand
 from gemm_emulator.instructions.mbarrier import find_mbarrier, multicast_mbarriers
 from gemm_emulator.instructions.tcgen05_memory import take_group_size
-from gemm_emulator.instructions.tcgen05_move import address_of, issue_to_tensor_cores
+from gemm_emulator.instructions.tcgen05_move import issue_to_tensor_cores
 from gemm_emulator.instructions.tcgen05_operands import Operand, read_a, scaled
 from gemm_emulator.instructions.tcgen05_shape import KINDS, SCALE_COUNTS, Shape, shape_of
+from gemm_emulator.instructions.transfers import for_each_lane
 from gemm_emulator.lanes import WARP, first
 from gemm_emulator.program import Action
 from gemm_emulator.scalars import B16, B32, B64, PRED, Array, signed
@@ -60,25 +60,21 @@ def _multiply(form: Form) -> Action:
         if isinstance(a_source, int):
             lefts = _from_shared(blocks, access, group.uniform(a_source, lane, "a descriptor"), shape, 0)
         else:
-            a_address = address_of(group, lane, a_source)
+            a_address = group.uniform_address(a_source, lane)
             lefts = [read_a(block.tensor_memory, warp, stamp, a_address, shape) for block in blocks]
         halves = _from_shared(blocks, access, group.uniform(b_source, lane, "a descriptor"), shape, 1)
         whole_b = Operand(*map(np.concatenate, zip(*halves, strict=True)))
-        address, adds = (
-            address_of(group, lane, accumulator),
-            group.defined(keeps, lane, "enable-input-d") & lane,
-        )
+        address = group.uniform_address(accumulator, lane)
+        adds = bool(group.defined(keeps, lane, "enable-input-d") & lane)
         for block, own_a in zip(blocks, lefts, strict=True):
             sides = [own_a, whole_b]
-            for side, where in enumerate(address_of(group, lane, operand) for operand in scales):
+            for side, where in enumerate(group.uniform_address(operand, lane) for operand in scales):
                 sides[side] = scaled(sides[side], side, block.tensor_memory, warp, stamp, where, shape)
             (left, bad_rows), (right, bad_columns) = sides
             # Products of 16 rows are too small for BLAS to start threads, which would only spin.
             product = (-left if shape.negates else left).reshape(-1, 16, left.shape[1]) @ right.T
             undefined = bad_rows[:, None] | bad_columns
-            _accumulate(
-                block, warp, stamp, address, shape, product.reshape(-1, shape.n), undefined, bool(adds)
-            )
+            _accumulate(block, warp, stamp, address, shape, product.reshape(-1, shape.n), undefined, adds)
 
     return for_each_lane(issue)
 
@@ -116,7 +112,8 @@ def _accumulate(
         product, undefined = (np.concatenate(np.hsplit(matrix, 2)) for matrix in (product, undefined))
     memory = block.tensor_memory
     region = memory.region(column, product.shape[1], EVERY_STRIP if half is None else slice(half, None, 2))
-    memory.multiply(warp, region, stamp, (address << 9 | shape.m) << 9 | shape.n)
+    place_and_shape = (address << 9 | shape.m) << 9 | shape.n  # M and N each fit in 9 bits.
+    memory.multiply(warp, region, stamp, place_and_shape)
     place = slice(None) if half is None else np.flatnonzero(np.arange(LANES) // STRIP % 2 == half), region[1]
     if shape.types[0].is_integer:
         exact = product.astype(np.int64) + (signed(memory.cells[place]) if adds else 0)
@@ -144,7 +141,7 @@ def _commit(form: Form) -> Action:
         warp, clocks, pc = group.warps(lane)[0], group.clocks, group.pc
         vector = clocks.release([warp])
         vector[clocks.wgmma + warp] = group.multiplies[first(lane) // WARP].close()
-        address = group.uniform(operand.base, lane, "an address") + operand.offset
+        address = group.uniform_address(operand, lane)
         if masks:
             barriers = [
                 *multicast_mbarriers(group, lane, address, group.uniform(masks[0], lane, "a mask")).values()

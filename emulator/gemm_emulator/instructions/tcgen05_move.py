@@ -12,13 +12,13 @@ import numpy as np
 
 from gemm_emulator.clocks import Access
 from gemm_emulator.cluster import Block
-from gemm_emulator.decoder import Address, Form, elements, instruction
+from gemm_emulator.decoder import Form, elements, instruction
 from gemm_emulator.errors import Hazard, UnsupportedPtx
-from gemm_emulator.instructions.bulk_copy import for_each_lane
 from gemm_emulator.instructions.convergence import WHOLE_WARPS, need_aligned
 from gemm_emulator.instructions.descriptors import check_tcgen05, read_rows
 from gemm_emulator.instructions.load_store import to_bytes
 from gemm_emulator.instructions.tcgen05_memory import members_of, take_group_size
+from gemm_emulator.instructions.transfers import for_each_lane
 from gemm_emulator.lanes import WARP, WIDTH, by_warp, first, poison_of
 from gemm_emulator.program import Action, Step
 from gemm_emulator.scalars import B32, B64, Array
@@ -32,10 +32,6 @@ _SHAPES: dict[str, tuple[int, Callable[[Array, Array], tuple[Array, Array]]]] = 
     "16x128b": (2, lambda t, r: (t // 4 + r % 2 * 8, t % 4 + r // 2 * 4)),
     "16x256b": (4, lambda t, r: (t // 4 + r // 2 % 2 * 8, t % 4 * 2 + r % 2 + r // 4 * 8)),
 }
-
-
-def address_of(group: Warpgroup, lanes: int, operand: Address) -> int:
-    return group.uniform(operand.base, lanes, "a tensor memory address") + operand.offset
 
 
 def first_column(address: int, what: str) -> int:
@@ -80,7 +76,7 @@ class _Fragment:
     ) -> Iterator[tuple[int, slice, Region, tuple[Array, Array]]]:
         """Each warp's number in its group, its threads, its region, and its cells by `[register, thread]`."""
         for number, part in by_warp(lanes):
-            lane, column = divmod(address_of(group, part, self._operand), 1 << LANE_SHIFT)
+            lane, column = divmod(group.uniform_address(self._operand, part), 1 << LANE_SHIFT)
             if lane % self._height or lane // WARP != number:
                 reach = f"lanes {number * WARP} to {number * WARP + WARP - 1}"
                 raise Hazard("out of bounds", f"this warp reaches {reach} of tensor memory, not {lane}")
@@ -162,7 +158,7 @@ def _copy(form: Form) -> Action:
     destination, source = form.address(where), form.source(origin, B64)
 
     def issue(group: Warpgroup, lane: int) -> None:
-        column = first_column(address_of(group, lane, destination), "a copy")
+        column = first_column(group.uniform_address(destination, lane), "a copy")
         check_tcgen05(descriptor := group.uniform(source, lane, "a matrix descriptor"))
         blocks, access = issue_to_tensor_cores(group, lane, size)
         for block in blocks:

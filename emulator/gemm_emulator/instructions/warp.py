@@ -37,10 +37,8 @@ def _shuffle(form: Form) -> Step:
     mode = form.need("up", "down", "bfly", "idx")
     results, *operands, membermask = form.expect(5)
     value, _, in_range = results.partition("|")
-    destination, predicate = (
-        form.destination(value, form.scalar("b32")),
-        form.destination(in_range or "_", PRED),
-    )
+    destination = form.destination(value, form.scalar("b32"))
+    predicate = form.destination(in_range or "_", PRED)
     source, distance, bounds = (form.source(operand, B32) for operand in operands)
 
     def action(group: Warpgroup, lanes: int) -> None:

@@ -47,9 +47,8 @@ class _RegisterOperand:
             undefined = fragments.undefined_rows(group, self.slots, ALL, 2)
         for slot in self.slots:
             group.poison[slot] = group.poison[slot] & UNDEFINED | 2 * group.tensor_cores.issued << TAG_SHIFT
-        return fragments.operand(
-            fragments.to_values(fragments.gather(group, self.slots), self.scalar), 2
-        ), undefined
+        values = fragments.to_values(fragments.gather(group, self.slots), self.scalar)
+        return fragments.operand(values, 2), undefined
 
 
 @instruction("wgmma.mma_async")
@@ -62,6 +61,8 @@ def _multiply(form: Form) -> Step:
         raise UnsupportedPtx(f"accumulators of .{d_type.name} are not modelled")
     a_type, b_type = form.scalar(*fragments.INPUTS), form.scalar(*fragments.INPUTS)
 
+    # The immediates that end the operands: two signs for floats, then a transposition for each 16-bit operand
+    # in shared memory.
     in_registers = len(form.operands) > 1 and form.operands[1].startswith("{")
     transposes = (1 if in_registers else 2) * (a_type.size == 2)
     signs = 0 if d_type.is_integer else 2

@@ -337,6 +337,13 @@ CASE(unwritten_half) {
       "  shr.u32 word, word, %1; st.global.u16 [%0], word; }", "l"(data + threadIdx.x), "r"(16 * faulty));
 }
 
+CASE(unwritten_swap) {
+  __shared__ u32 words[2];
+  LEADER words[0] = 1;
+  __syncthreads();
+  LEADER atomicCAS(data, 0, words[faulty]);
+}
+
 CASE(branch_on_unwritten) {
   __shared__ u32 words[2];
   LEADER words[0] = 1;
@@ -409,25 +416,7 @@ CASE(publication_at_block_scope) {
   relaxed_cluster_sync();
 }
 
-// ---- Grids
-
-// Each block waits for the next one's sums, adds to them, and publishes its own. `data` is flags, then sums.
-KERNEL chain(u32* data, int fences, int barriers) {
-  u32 *flags = data, *sums = data + 128, sum = threadIdx.x;
-  if (blockIdx.x + 1 < gridDim.x) {
-    for (u32 ready = threadIdx.x; !ready; __nanosleep(20)) {
-      asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(ready) : "l"(flags + blockIdx.x + 1) : "memory");
-    }
-    __syncthreads();
-    sum += sums[128 * (blockIdx.x + 1) + threadIdx.x];
-  }
-  sums[128 * blockIdx.x + threadIdx.x] = sum;
-  if (barriers) __syncthreads();
-  LEADER {
-    if (fences) __threadfence();
-    atomicAdd(flags + blockIdx.x, 1);
-  }
-}
+// ---- The register budget, and traps
 
 // 384 threads start with 168 registers each.
 KERNEL __launch_bounds__(384, 1) register_budget(u32* data, int faulty) {
@@ -441,14 +430,3 @@ KERNEL __launch_bounds__(384, 1) register_budget(u32* data, int faulty) {
 CASE(traps) {
   if (faulty) __trap();
 }
-
-// ---- Counts
-
-KERNEL strided(u32* data, u32 stride) {
-  __shared__ u32 tile[128 * 33];
-  tile[threadIdx.x * stride] = data[threadIdx.x];  // the strided store
-  __syncwarp();
-  data[threadIdx.x % 2] = tile[threadIdx.x / 32 * 32 * stride];
-}
-
-KERNEL finishing_order(u32* data) { data[1 + atomicAdd(data, 1)] = blockIdx.x; }
