@@ -7,6 +7,7 @@ from gemm.host import HOST
 from gemm.runtime.config import config_text
 from gemm.runtime.registry import find_backend
 from gemm_nvidia_common import listings
+from gemm_reference import Reference
 from gemm_tools.bench.case import Case
 from gemm_tools.bench.winners import store_winner
 
@@ -35,6 +36,12 @@ def test_the_others_reasons_name_the_cause(cli):
     assert "does not pay at this size" in others["sm90"]
     assert others["sm100"] == "it does not run on the NVIDIA H100 SXM"
     assert others["cublas"] == "it runs only when it is named"
+
+
+def test_a_rival_of_equal_priority_is_not_called_higher(cli, install):
+    install("twin", gemm_backends=lambda: [type("Twin", (Reference,), {"name": "twin", "aliases": ()})()])
+    others = cli("explain --json --shape 8 --device cpu --backend reference").json["others"]
+    assert "at the same priority" in others["twin"]
 
 
 def test_tiles_waves_and_the_roofline_are_as_worked_out_by_hand(cli):

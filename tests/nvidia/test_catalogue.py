@@ -21,6 +21,7 @@ from gemm_nvidia_common.catalogue import Compilation
 from gemm_nvidia_common.resizing import resized
 from gemm_tools import catalogue, warm
 from gemm_tools.bench.case import Case
+from gemm_tools.cards import places
 
 CARDS = {"sm80": "rtx4090", "sm90": "h100", "sm100": "b200"}
 LAYER = Case("", 100, 2048, 1024)
@@ -168,7 +169,7 @@ def test_the_command_lists_the_products_of_a_fused_mlp(monkeypatch):
 )
 def test_a_kind_is_warmed_on_each_backend_that_serves_some_size_of_it(dtype, card, backends):
     spec = replace(LAYER, m=2048, dtype=dtype).problem().spec
-    orders = catalogue.orders_at_any_size(catalogue.places(None, None, card), spec)
+    orders = catalogue.orders_at_any_size(places(None, None, card), spec)
     assert [order[0].backend.name for order in orders] == backends
 
 
@@ -177,7 +178,7 @@ def test_a_backend_with_no_gates_is_warmed_without_them(monkeypatch):
     monkeypatch.setattr(backend, "capabilities", replace(able, features=able.features - {"swiglu"}))
     kinds = list(catalogue.mlp_kinds([replace(LAYER, activation="swiglu")], None))
     assert len(kinds) == 3
-    assert catalogue.listed(kinds, catalogue.places("sm80", None, "a100")) == ([], [])
+    assert catalogue.listed(kinds, places("sm80", None, "a100")) == ([], [])
 
 
 @pytest.mark.parametrize(
@@ -185,6 +186,7 @@ def test_a_backend_with_no_gates_is_warmed_without_them(monkeypatch):
     [
         ("--backend reference", "--card h100"),
         ("--card h1000", "choose from a100"),
+        ("--card NVIDIA-A100 --backend sm90", "sm90 has no plans for card a100; it has for h100"),
         ("--card h100 --device cpu", "give --card for an absent card"),
         ("--shape 8x8x8 --ragged", "with no shapes"),
         ("--backend sm90 --card h100 --dtype fp64", "does not multiply fp64"),

@@ -8,18 +8,17 @@ from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gemm import DeviceError, DType, InvalidInput, Layout, Operand, Spec, Unsupported
+from gemm import DeviceError, DType, Layout, Operand, Spec, Unsupported
 from gemm.cli import kit
 from gemm.cli.placement import in_turn
 from gemm.contract import progress
-from gemm.diagnostics import DataSheet, Explains
+from gemm.diagnostics import DataSheet
 from gemm.epilogue import GATES
 from gemm.operands import UPS
 from gemm.plumbing.parallel import parallel_map
 from gemm.runtime.call import Options
-from gemm.runtime.dispatch import Refusal, automatic_backends, survey
+from gemm.runtime.dispatch import Refusal, survey
 from gemm.runtime.problem import Problem, folded_problem
-from gemm.runtime.registry import find_backend, registry
 from gemm.runtime.self_check import self_check
 from gemm.spec import Precision
 from gemm_kit import in_processes, usable_cores
@@ -38,6 +37,8 @@ Compilation = Callable[[], object]
 
 @dataclass(frozen=True)
 class Kind:
+    """Types, layouts and an epilogue, with one product that stands for all sizes."""
+
     name: str
     problem: Problem
     #: Whether a model does without it where no backend takes it.
@@ -56,7 +57,7 @@ def kinds(
     """Those of the cases, as the flags change them."""
     for case, excess in itertools.product(cases, _RAGGED if ragged else (0,)):
         problem = replace(case, n=case.n + excess).problem(out_dtype, precision)
-        name = " ".join([case.kind, *["addend"] * addend, *[f"N%8={excess}"] * ragged])
+        name = case.kind + (" addend" if addend else "") + (f" N%8={excess}" if ragged else "")
         spec = replace(problem.spec, c=problem.spec.d) if addend else problem.spec
         for scales, one in _with_scales(spec) if scaled else [("", spec)]:
             yield Kind(f"{name} {scales}".strip(), replace(problem, spec=one))
@@ -93,30 +94,8 @@ def _with_scales(spec: Spec) -> Iterator[tuple[str, Spec]]:
         yield name, replace(spec, scale_a=scale_a, scale_b=scale_b)
 
 
-def places(backend: str | None, device: str | None, card: str | None) -> list[kit.Placement]:
-    """Where the hardware is absent, a data sheet stands in for it."""
-    if card and device:
-        raise InvalidInput("give --card for an absent card, or --device for one that is here")
-    if card:
-        backends = [find_backend(backend)] if backend else registry().backends
-        sheets = {one: one.cards() for one in backends if isinstance(one, Explains)}
-        if not (
-            found := {one: cards[name] for one, cards in sheets.items() if (name := card.lower()) in cards}
-        ):
-            known = sorted({name for cards in sheets.values() for name in cards})
-            raise InvalidInput(f"unknown card {card!r}; choose from {', '.join(known) or 'none'}")
-        ranked = backends if backend else automatic_backends(next(iter(found.values())).name)
-        return [kit.Placement(one, found[one]) for one in ranked if one in found]
-    if not backend:
-        return kit.placements(device)
-    place = kit.place(backend, device)
-    if place.absence and isinstance(place.backend, Explains) and (cards := place.backend.cards()):
-        return [kit.Placement(place.backend, next(iter(cards.values())))]
-    return [place]
-
-
 def orders_at_any_size(placements: Sequence[kit.Placement], largest: Spec) -> list[list[kit.Placement]]:
-    """There are two if the backend that takes this product gives way on small ones."""
+    """The orders in which `matmul` asks the backends: two, if the first gives way on small products."""
     a, b, d = (Operand(operand.dtype, Layout.dense((1, 1))) for operand in (largest.a, largest.b, largest.d))
     first = in_turn(placements, largest)
     if largest.formats.is_packed or first[0].gives_way(largest):

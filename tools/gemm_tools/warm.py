@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import time
 from dataclasses import replace
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 
@@ -18,6 +18,7 @@ from gemm_tools import catalogue
 from gemm_tools.bench import options
 from gemm_tools.bench.case import Case
 from gemm_tools.bench.suite import read_suite
+from gemm_tools.cards import places
 from gemm_tools.doctor import check_cache
 
 REPORT_VERSION = 1
@@ -63,8 +64,14 @@ def warm(
       gemm warm --shape 8192x4096x4096 --shape 8192x14336x4096
       gemm warm --shape 4096x7168x2048 --dtype e4m3 --block-scaled --experts 32
     """
-    features = (bias, activation, block_scaled, experts, batch_invariant)
-    if suite and (shapes or dtype or layout or any(features)):
+    features: dict[str, Any] = {
+        "bias": bias,
+        "activation": activation,
+        "block_scaled": block_scaled,
+        "experts": experts,
+        "batch_invariant": batch_invariant,
+    }
+    if suite and (shapes or dtype or layout or any(features.values())):
         raise gemm.InvalidInput("give a suite, or --shape and its options; a suite gives each group its own")
     if (suite or shapes) and (ragged or addend or scaled or card):
         raise gemm.InvalidInput("--ragged, --addend, --scaled and --card are for `gemm warm` with no shapes")
@@ -73,7 +80,7 @@ def warm(
     dtype = dtype_for(dtype, backend)
     cases = read_suite(suite) if suite else []
     for m, n, k in map(kit.parse_shape, shapes or ()):
-        cases.append(Case("", m, n, k, dtype or "bf16", layout or "rc", 1, *features))
+        cases.append(Case("", m, n, k, dtype or "bf16", layout or "rc", **features))
     if (cache := check_cache()).state == "fault":
         raise gemm.Unsupported(f"{cache.text}; {cache.cure}")
 
@@ -83,12 +90,12 @@ def warm(
         if suite or shapes:
             report, lines = _warm_layers(cases, backend, device, output, mode)
         else:
-            cases = _common_cases(dtype, layout, *features)
+            cases = _common_cases(dtype, layout, features)
             kinds = [*catalogue.kinds(cases, output, mode, ragged=ragged, addend=addend, scaled=scaled)]
             if not (output or ragged or addend or scaled):
                 usual = [replace(case, activation="swiglu") for case in cases if not (case.bias or layout)]
                 kinds += catalogue.mlp_kinds(cases if activation else usual, mode)
-            report, lines = _warm_kinds(kinds, catalogue.places(backend, device, card))
+            report, lines = _warm_kinds(kinds, places(backend, device, card))
     seconds = time.perf_counter() - start
     if as_json:
         report = {"version": REPORT_VERSION, **report, "seconds": seconds, "cache": str(cache_folder())}
@@ -97,12 +104,12 @@ def warm(
         kit.say(f"{lines}\nReady in {seconds:.1f} s. The cache is {cache_folder()}")
 
 
-def _common_cases(dtype: str | None, layout: str | None, bias: bool, *others: Any) -> list[Case]:
+def _common_cases(dtype: str | None, layout: str | None, features: dict[str, Any]) -> list[Case]:
     """A column-major A comes from a weight's gradient, which has no bias. Nor has int8's own output."""
-    sizes = (catalogue.SIDE,) * 3
+    side = catalogue.SIDE
     layout = layout or ("rc" if dtype and parse_factors(dtype).packed_b else None)
     cases = [
-        Case("", *sizes, one, orders, 1, bias, *others)
+        Case("", side, side, side, one, orders, **features)
         for one in ([dtype] if dtype else catalogue.DTYPES)
         for orders in ([layout] if layout else catalogue.LAYOUTS)
     ]
@@ -138,25 +145,23 @@ def _warm_layers(
     backend: str | None,
     device: str | None,
     out_dtype: gemm.DType | None,
-    precision: str | None,
+    precision: Precision | None,
 ) -> tuple[dict[str, Any], str]:
     placements = [kit.place(backend, device)] if backend else kit.placements(device)
     if notice := placements[0].notice:
         kit.note(notice)
-    mode = cast("Precision | None", precision)
     layers = [
         _warm(case, order, out_dtype, precision)
         for case in cases
-        for order in catalogue.orders_at_any_size(placements, case.problem(out_dtype, mode).spec)
+        for order in catalogue.orders_at_any_size(placements, case.problem(out_dtype, precision).spec)
     ]
     rows = [[x["shape"], x["type"], x["backend"], x["device"], str(len(x["kernels"]))] for x in layers]
-    return {"layers": layers}, kit.table(
-        [["up to MxNxK", "type", "backend", "device", "kernels"], *rows], right=[4]
-    )
+    heading = ["up to MxNxK", "type", "backend", "device", "kernels"]
+    return {"layers": layers}, kit.table([heading, *rows], right=[4])
 
 
 def _warm(
-    case: Case, placements: list[kit.Placement], out_dtype: gemm.DType | None, precision: str | None
+    case: Case, placements: list[kit.Placement], out_dtype: gemm.DType | None, precision: Precision | None
 ) -> dict[str, Any]:
     """On the first placement that takes the layer, as `matmul` would choose."""
     refusals = []

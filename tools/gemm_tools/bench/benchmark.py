@@ -62,6 +62,7 @@ def _measure(
     plans = [ours.plans[0]]
     if peer.plans:
         best, first = ranked(peer.plans, rotation)[0], peer.plans[0]
+        # The best runs twice, and how far it is from itself shows the noise.
         plans += [best, best] if best is first else [best, first, best]
     timings, timed, exactly = final(plans, rotation, exact, rounds, runs)
     row = _with_error(_row(case, *timings), peer.error)

@@ -136,9 +136,8 @@ class Case:
         a, b, d = self.operands
         found = {}
         if self.bias:
-            found["bias"] = Operand(
-                d.dtype, Layout.dense((*self._stack[: bool(self.experts)], self.sum_columns))
-            )
+            per_expert = (self.experts,) if self.experts else ()
+            found["bias"] = Operand(d.dtype, Layout.dense((*per_expert, self.sum_columns)))
         for name, operand in zip(BLOCKS, (a, b), strict=True) if self.block_scaled else ():
             counts = block_counts((operand.layout.rows, operand.layout.columns), BLOCKS[name])
             found[name] = Operand(DType.fp32, Layout.dense((*operand.layout.batch, *counts), "c"))
@@ -184,9 +183,9 @@ class Case:
     @property
     def _stack(self) -> tuple[int, ...]:
         """B's leading axis, if it has one."""
-        return (
-            (self.experts,) if self.experts and not self.along_k else () if self.batch == 1 else (self.batch,)
-        )
+        if self.experts and not self.along_k:
+            return (self.experts,)
+        return () if self.batch == 1 else (self.batch,)
 
 
 def with_blocks(arrays: Mapping[str, Any]) -> dict[str, Any]:

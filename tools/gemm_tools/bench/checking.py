@@ -68,10 +68,10 @@ class Inputs:
 def random_inputs(case: Case) -> Inputs:
     """What is timed. Zeros or small integers would draw less power, and so run at a higher clock."""
     a, b = (
-        packed_data(operand, "random", is_b=bool(seed))
+        packed_data(operand, "random", is_b=side == 1)
         if operand.packing
-        else normal(operand.layout.shape, operand.dtype, seed=seed, order=case.layout[seed])
-        for seed, operand in enumerate(case.operands[:2])
+        else normal(operand.layout.shape, operand.dtype, seed=side, order=case.layout[side])
+        for side, operand in enumerate(case.operands[:2])
     )
     return Inputs(case, a, b, "tight")
 
@@ -88,10 +88,10 @@ def extra_inputs(case: Case) -> dict[str, NDArray[Any]]:
         shape = operand.layout.shape
         if name == "offsets":
             values: NDArray[Any] = routed_offsets(case.k if case.along_k else case.m, case.experts, random)
+        elif name == "bias":
+            values = random.integers(-8, 9, shape)
         else:
-            values = (
-                random.integers(-8, 9, shape) if name == "bias" else np.exp2(random.integers(-3, 0, shape))
-            )
+            values = np.exp2(random.integers(-3, 0, shape))
         arrays[name] = poisoned(operand)
         arrays[name][...] = values
     return arrays

@@ -18,14 +18,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _FORMATS = ("png", "svg", "pdf")
-_AHEAD, _BEHIND, _FAILED, _INK, _FAINT, _BAND = (
-    "#2a7ab9",
-    "#e08a2e",
-    "#c0272d",
-    "#22262b",
-    "#6f7780",
-    "#f2f4f6",
-)
+_AHEAD, _BEHIND, _FAILED = "#2a7ab9", "#e08a2e", "#c0272d"
+_INK, _FAINT, _BAND = "#22262b", "#6f7780", "#f2f4f6"
 _STYLE: Any = {
     "font.size": 8.5,
     "text.color": _INK,
@@ -70,7 +64,10 @@ def chart(results: Results) -> Figure:
     axes.grid(axis="x", color="#dde1e5", linewidth=0.6)
     axes.set_axisbelow(True)
 
-    (_draw_ratios if results.against else _draw_tflops)(axes, rows, results)
+    if results.against:
+        _draw_ratios(axes, rows, results.against)
+    else:
+        _draw_tflops(axes, rows)
     _draw_groups(axes, results)
     figure.text(0.04, 1 - 0.3 / height, contestants(results), size=13, weight="bold")
     figure.text(0.04, 1 - 0.55 / height, f"Timed {RACE_NAMES[results.race]}.", size=9.5)
@@ -78,7 +75,7 @@ def chart(results: Results) -> Figure:
     return figure
 
 
-def _draw_ratios(axes: Axes, rows: list[Row], results: Results) -> None:
+def _draw_ratios(axes: Axes, rows: list[Row], peer: str) -> None:
     ratios = [row.ratio for row in rows if row.ratio]
     low, high = min([0.9, *ratios]), max([1.1, *ratios])
     room = (high / low) ** 0.09
@@ -87,7 +84,7 @@ def _draw_ratios(axes: Axes, rows: list[Row], results: Results) -> None:
     ticks = _spaced([tick for tick in _TICKS if low / room <= tick <= high * room], math.log(high / low) / 16)
     axes.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
     axes.set_xlim(low / room, high * room)
-    axes.set_xlabel(f"Speed over {results.against}'s best configuration (right is faster)", color=_FAINT)
+    axes.set_xlabel(f"Speed over {peer}'s best configuration (right is faster)", color=_FAINT)
     axes.axvline(1, color=_INK, linewidth=0.9, zorder=3)
     for position, row in enumerate(rows):
         if ratio := row.ratio:
@@ -97,7 +94,7 @@ def _draw_ratios(axes: Axes, rows: list[Row], results: Results) -> None:
             _annotate_absence(axes, row, 1, position)
 
 
-def _draw_tflops(axes: Axes, rows: list[Row], results: Results) -> None:
+def _draw_tflops(axes: Axes, rows: list[Row]) -> None:
     axes.set_xlim(0, 1.12 * (max(row.tflops or 0 for row in rows) or 1))
     axes.set_xlabel("TFLOPS", color=_FAINT)
     for position, row in enumerate(rows):

@@ -12,6 +12,7 @@ from gemm_tools.bench.race import RACE_NAMES
 from gemm_tools.bench.results import Results, Row, Summary, Timing
 
 _FIGURE_WIDTH = 9
+_NAME_HEADINGS = ("group", "MxNxK", "type")
 
 
 class RowPrinter:
@@ -23,13 +24,13 @@ class RowPrinter:
         self._figure_widths = [max(_FIGURE_WIDTH, len(heading)) for heading in figures]
         self.heading = self.line(_NAME_HEADINGS, figures, last)
 
+    def failed(self, case: Case, failures: Sequence[str]) -> str:
+        return "\n    ".join([self.line(case_names(case), [], "FAILED"), *failures])
+
     def line(self, names: Sequence[str], figures: Sequence[str], last: str) -> str:
         cells = [name.ljust(width) for name, width in zip(names, self._widths, strict=True)]
         cells += [figure.rjust(width) for figure, width in zip(figures, self._figure_widths, strict=False)]
         return "  ".join([*cells, last]).rstrip()
-
-
-_NAME_HEADINGS = ("group", "MxNxK", "type")
 
 
 def case_names(case: Case) -> tuple[str, str, str]:
@@ -51,10 +52,9 @@ def figure_headings(results: Results) -> list[str]:
 
 
 def row_text(row: Row, results: Results, printer: RowPrinter) -> str:
-    names = case_names(row.case)
     if row.failures:
-        return "\n    ".join([printer.line(names, [], "FAILED"), *row.failures])
-    return printer.line(names, _figures(row, results), _remark(row))
+        return printer.failed(row.case, row.failures)
+    return printer.line(case_names(row.case), _figures(row, results), _remark(row))
 
 
 def summary_text(results: Results) -> str:

@@ -71,7 +71,7 @@ def _measure(
     failures = [str(error) for error in field.left_out if isinstance(error, DeviceError)]
     failures += _failures_on_exact_data(ranking, rotation, exact)
     outcome = Outcome(
-        case, len(ranking), timings[0], timings[best], finalists[best].config, None, (*failures,)
+        case, len(ranking), timings[0], timings[best], finalists[best].config, failures=tuple(failures)
     )
     return outcome, [partial(data.failures, timed)]
 

@@ -100,9 +100,8 @@ def tune(
         report = {"version": REPORT_VERSION, **where, "card": entrant.device.description, "seed": seed}
         say(json_text(report | {"file": path, "stored": stored, **figures, "rows": rows}))
     else:
-        say(
-            "\n" + _closing(gaps, f"Winners stored in {path}: {stored}." if stored else "Nothing was stored.")
-        )
+        storage = f"Winners stored in {path}: {stored}." if stored else "Nothing was stored."
+        say("\n" + _closing(gaps, storage))
     if any(outcome.failures for outcome in outcomes):
         raise typer.Exit(1)
     if not gaps:
@@ -125,7 +124,7 @@ def random_cases(count: int, seed: int, dtype: str, layout: str) -> list[Case]:
 def _outcome_text(outcome: Outcome, printer: RowPrinter) -> str:
     names = case_names(outcome.case)
     if outcome.failures:
-        return "\n    ".join([printer.line(names, [], "FAILED"), *outcome.failures])
+        return printer.failed(outcome.case, outcome.failures)
     if outcome.winner is None:
         return printer.line(names, [], f"refused: {outcome.refusal}")
     times = map(microseconds, (outcome.untuned, outcome.winner))

@@ -51,11 +51,20 @@ def explain(
     """
     if ptx + sass + as_json > 1:
         raise gemm.InvalidInput("give only one of --ptx, --sass and --json")
-    if card and device:
-        raise gemm.InvalidInput("give --card for an absent card, or --device for one that is here")
-    features = (bias, activation, block_scaled, experts, batch_invariant, scaled, along_k)
-    m, n, k = kit.parse_shape(shape)
-    case = Case("", m, n, k, dtype_for(dtype, backend) or "bf16", layout or "rc", batch, *features)
+    case = Case(
+        "",
+        *kit.parse_shape(shape),
+        dtype=dtype_for(dtype, backend) or "bf16",
+        layout=layout or "rc",
+        batch=batch,
+        bias=bias,
+        activation=activation,
+        block_scaled=block_scaled,
+        experts=experts,
+        batch_invariant=batch_invariant,
+        scaled=scaled,
+        along_k=along_k,
+    )
     problem = case.problem(kit.parse_output_dtype(out_dtype), kit.parse_name(precision))
     selection = select(problem, backend, device, card, config)
     if ptx or sass:

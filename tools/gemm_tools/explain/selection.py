@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gemm import GemmError, InvalidInput, Unsupported
-from gemm.cli.kit import Placement, place, placements
+from gemm import GemmError, Unsupported
+from gemm.cli.kit import Placement
 from gemm.cli.output import as_options
 from gemm.cli.placement import in_turn
 from gemm.contract import Backend, Device
 from gemm.diagnostics import DataSheet, Explains, Explanation
 from gemm.runtime.config import Fixed, fixed_fields
-from gemm.runtime.dispatch import Offer, Refusal, automatic_backends, survey
+from gemm.runtime.dispatch import Offer, Refusal, survey
 from gemm.runtime.problem import Problem
-from gemm.runtime.registry import find_backend, registry
+from gemm.runtime.registry import registry
 from gemm.spec import Spec
+from gemm_tools.cards import cards_of, places
 
 _RUNNERS_UP = 3
 
@@ -43,65 +43,32 @@ def select(
 ) -> Selection:
     fixed = fixed_fields(config or "")
     try:
-        places = _places(backend, device, card and _card_name(card), config)
-        chosen = _first_offer(problem, places, fixed)
+        chosen = _first_offer(problem, places(backend, device, card, config), fixed)
     except Unsupported as refusal:
         raise Unsupported(as_options(str(refusal))) from None
     costs, explanation = _explained(chosen)
     return Selection(
-        chosen.backend,
-        chosen.device,
-        chosen.spec,
-        chosen.configs,
-        costs,
-        bool(backend),
-        chosen.is_tuned,
-        bool(fixed),
-        explanation,
-        dict(_others(problem, chosen)),
+        backend=chosen.backend,
+        device=chosen.device,
+        spec=chosen.spec,
+        configs=chosen.configs,
+        costs=costs,
+        is_named=bool(backend),
+        is_tuned=chosen.is_tuned,
+        is_constrained=bool(fixed),
+        explanation=explanation,
+        others=dict(_others(problem, chosen)),
     )
 
 
-def _first_offer(problem: Problem, places: list[Placement], fixed: Fixed) -> Offer:
+def _first_offer(problem: Problem, placements: list[Placement], fixed: Fixed) -> Offer:
     refusals = []
-    for one in in_turn(places, problem.spec):
+    for one in in_turn(placements, problem.spec):
         (answer,) = survey(problem, [one.backend], one.device, fixed, 1 + _RUNNERS_UP)
         if isinstance(answer, Offer):
             return answer
         refusals.append(str(answer.error))
     raise Unsupported("; ".join(dict.fromkeys(refusals)))
-
-
-def _places(backend: str | None, device: str | None, card: str | None, config: str | None) -> list[Placement]:
-    if card and backend:
-        if card not in (cards := _cards(named := find_backend(backend))):
-            raise Unsupported(
-                f"{named.name} has no plans for card {card}; it has for {', '.join(cards) or 'none'}"
-            )
-        return [Placement(named, cards[card])]
-    if card:
-        sheet = next(cards[card] for cards in map(_cards, registry().backends) if card in cards)
-        eligible = automatic_backends(sheet.name, fixed_fields(config or ""))
-        if found := [Placement(one, _cards(one)[card]) for one in eligible if card in _cards(one)]:
-            return found
-        raise Unsupported(f"no backend for card {card} has those config fields; name one with --backend")
-    if backend is None:
-        return placements(device, config)
-    placement = place(backend, device)
-    if placement.absence and (cards := _cards(placement.backend)):
-        return [Placement(placement.backend, next(iter(cards.values())))]
-    return [placement]
-
-
-def _cards(backend: Backend) -> dict[str, Device]:
-    return dict(backend.cards()) if isinstance(backend, Explains) else {}
-
-
-def _card_name(text: str) -> str:
-    known = sorted({name for backend in registry().backends for name in _cards(backend)})
-    if (name := re.sub(r"[\s_-]|nvidia", "", text.lower())) not in known:
-        raise InvalidInput(f"unknown card {text!r}; choose from {', '.join(known)}")
-    return name
 
 
 def _explained(offer: Offer) -> tuple[list[float], Explanation]:
@@ -132,12 +99,13 @@ def _why_not(problem: Problem, backend: Backend, chosen: Offer) -> str:
     where: Device | str | None = None if chosen.device.name == "cpu" else chosen.device.name
     if isinstance(chosen.device, DataSheet):
         where = chosen.device
-        if where not in _cards(backend).values():
+        if where not in cards_of(backend).values():
             return f"it does not run on the {chosen.device.description}"
     (answer,) = survey(problem, [backend], where, ())
     if isinstance(answer, Refusal):
         return as_options(str(answer.error))
     if reason := backend.gives_way(problem.spec, answer.device):
         return reason
-    is_lower = backend.priority < (chosen.backend.priority or 0)
-    return f"it takes the product too, at a {'lower' if is_lower else 'higher'} priority ({backend.priority})"
+    lead = backend.priority - (chosen.backend.priority or 0)
+    rank = "a lower" if lead < 0 else "a higher" if lead else "the same"
+    return f"it takes the product too, at {rank} priority ({backend.priority})"
