@@ -1,12 +1,15 @@
 import contextlib
 import gc
 import inspect
+import json
 import os
 import weakref
+from typing import NamedTuple
 
 import pytest
 
 import gemm
+from gemm.cli import main
 from gemm.plumbing.parallel import core_count
 
 
@@ -41,6 +44,49 @@ def pytest_collection_modifyitems(items):
     if not sm90.available:
         for item in needing_gpu:
             item.add_marker(pytest.mark.skip(reason=f"needs a Hopper GPU: {sm90.reason}"))
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out, parse_constant=pytest.fail)
+
+    @property
+    def refusal(self):
+        """The message of a command that refused, which must be all that it printed."""
+        assert (self.status, self.out) == (2, "")
+        (line,) = self.err.splitlines()
+        assert line.startswith("error: ")
+        return line
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `gemm` in this process."""
+
+    def run(*words):
+        with pytest.raises(SystemExit) as stop:
+            main([str(word) for word in words])
+        return Outcome(stop.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def declare_plugin():
+    """Writes what pip would into a folder, so that a process with it on its path finds the plugin."""
+
+    def write(folder, name, module):
+        (metadata := folder / f"{name}-1.0.dist-info").mkdir(parents=True)
+        (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+        (metadata / "entry_points.txt").write_text(f"[gemm]\n{name} = {module}\n")
+        return folder
+
+    return write
 
 
 @pytest.fixture

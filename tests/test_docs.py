@@ -85,13 +85,11 @@ def test_commands_for_a_card_lack_only_the_card(page, folder):
         )
 
 
-def test_the_example_of_a_command_can_be_installed(folder, monkeypatch):
+def test_the_example_of_a_command_can_be_installed(folder, monkeypatch, declare_plugin):
     for example in blocks("cli.md", "python"):
         (path := folder / example.split()[1]).parent.mkdir(exist_ok=True)
         path.write_text(example)
-    (metadata := folder / "mine-1.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: mine\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text("[gemm]\nmine = my_plugin\n")
+    declare_plugin(folder, "mine", "my_plugin")
     monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
     assert run(["gemm", "flops", "10x10x10"], folder).stdout == "2,000\n"
 

@@ -1,13 +1,11 @@
 """A toy card whose clock is moved by its kernels, so that every time in these tests is known in advance."""
 
-import json
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-import gemm.cli
 from gemm import BackendInfo, DType, Unsupported
 from gemm.contract import Backend, Capabilities, Kernel
 from gemm.host import HostDevice
@@ -112,15 +110,3 @@ def toys(monkeypatch):
     entries = [BackendInfo(backend.name, backend.name, "1", backend=backend) for backend in (toy, peer)]
     monkeypatch.setattr(registry(), "entries", entries)
     return SimpleNamespace(card=card, toy=toy, peer=peer, multiply=multiply)
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*words):
-        with pytest.raises(SystemExit) as stop:
-            gemm.cli.main([str(word) for word in words])
-        out, err = capsys.readouterr()
-        report = json.loads(out) if out.startswith("{") else None
-        return SimpleNamespace(status=stop.value.code or 0, out=out, err=err, json=report)
-
-    return run

@@ -81,9 +81,9 @@ def test_a_conversion_that_flushes_more_than_a_few_values_is_a_warning(run, tiny
     assert warnings_of(run(a, np.ones_like(a), "--dtype e4m3 --json")) == expected
 
 
-@pytest.mark.parametrize("command", ["run", "explain", "warm"])
-def test_an_int32_output_that_could_overflow_is_refused_with_the_option_that_works(cli, command):
-    line = f"{command} --backend reference --dtype int8 --shape 1x1x"
+@pytest.mark.parametrize("verb", ["run", "explain", "warm"])
+def test_an_int32_output_that_could_overflow_is_refused_with_the_option_that_works(cli, verb):
+    line = f"{verb} --backend reference --dtype int8 --shape 1x1x"
     assert cli(f"{line}131071").status == 0
     assert "pass --out-dtype int64" in cli(f"{line}131072").refusal
     assert cli(f"{line}131072 --out-dtype int64").status == 0

@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 
-from gemm.cli import main
 from gemm.runtime.registry import open_device, registry
 from gemm_conformance.catalogue import catalogue
 from gemm_conformance.catalogue.scope import Scope
@@ -14,27 +13,12 @@ sys.path.append(str(Path(__file__).parent / "plugin"))
 
 
 @pytest.fixture
-def suspects(tmp_path, monkeypatch):
+def suspects(tmp_path, monkeypatch, declare_plugin):
     """Install the test backends, for worker processes to find by their entry point."""
-    metadata = tmp_path / "site" / "suspects-1.0.dist-info"
-    metadata.mkdir(parents=True)
-    (metadata / "METADATA").write_text("Name: suspects\nVersion: 1.0\n")
-    (metadata / "entry_points.txt").write_text("[gemm]\nsuspects = suspects\n")
+    site = declare_plugin(tmp_path / "site", "suspects", "suspects")
     registry()  # this process reads its plugins once, and other tests must not see these
-    monkeypatch.syspath_prepend(metadata.parent)
-    return metadata.parent
-
-
-@pytest.fixture
-def command(capsys):
-    """Run `gemm`, and give its status and both of its outputs."""
-
-    def run(*words):
-        with pytest.raises(SystemExit) as stop:
-            main([str(word) for word in words])
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+    monkeypatch.syspath_prepend(site)
+    return site
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from faulty_kernels import LaunchesOnDefaultStream
+from faulty_kernels.repetition import LaunchesOnDefaultStream
 from model_backend import Model, QueuedSteps, Steps
 
 import gemm

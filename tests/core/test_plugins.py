@@ -32,11 +32,8 @@ def empty_registry():
     return registry
 
 
-def test_an_installed_plugin_that_fails_to_import_is_listed_and_the_rest_work(tmp_path):
-    metadata = tmp_path / "broken-1.0.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: broken\nVersion: 1.0\n")
-    (metadata / "entry_points.txt").write_text("[gemm]\nbroken = broken_plugin\n")
+def test_an_installed_plugin_that_fails_to_import_is_listed_and_the_rest_work(tmp_path, declare_plugin):
+    declare_plugin(tmp_path, "broken", "broken_plugin")
     (tmp_path / "broken_plugin.py").write_text("raise OSError('libvendor.so is missing')")
     script = """if True:
         import gemm, json, numpy

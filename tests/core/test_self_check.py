@@ -25,11 +25,8 @@ def forget():
 
 
 @pytest.fixture(autouse=True)
-def installed(tmp_path, monkeypatch):
-    metadata = tmp_path / "unproven-1.0.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Name: unproven\nVersion: 1.0\n")
-    (metadata / "entry_points.txt").write_text("[gemm]\nunproven = unproven_plugin\n")
+def installed(tmp_path, monkeypatch, declare_plugin):
+    declare_plugin(tmp_path, "unproven", "unproven_plugin")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.syspath_prepend(Path(__file__).parent)
     monkeypatch.setenv("GEMM_CACHE_DIR", str(tmp_path / "cache"))

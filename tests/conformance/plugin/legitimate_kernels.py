@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
-from faulty_kernels import slabs
-from model_backend import TILE, Config, Model, QueuedSteps, Steps
+from model_backend import TILE, Config, Model, QueuedSteps, Steps, slabs
 
 from gemm import DType, Unsupported
 from gemm.verification import widen

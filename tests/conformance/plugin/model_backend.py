@@ -23,6 +23,15 @@ from gemm.verification import activate, evaluate, round_to, widen
 TILE, DEPTH, FAST_FROM_ROWS = 32, 32, 200_000
 
 
+def rounded(values, dtype):
+    return widen(round_to(values, dtype), values.dtype)
+
+
+def slabs(a, b, depth):
+    """The product of each stretch of K."""
+    return (a[..., k : k + depth] @ b[..., k : k + depth, :] for k in range(0, max(1, a.shape[-1]), depth))
+
+
 class Steps:
     """One kernel, built for one spec."""
 

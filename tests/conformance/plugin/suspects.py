@@ -1,7 +1,8 @@
 """Every backend of these tests, as a plugin."""
 
 from faulty_declarations import LIES
-from faulty_kernels import FAULTS, Crashes, ExitsQuietly, Hangs
+from faulty_kernels import FAULTS
+from faulty_kernels.fatal import Crashes, ExitsQuietly, Hangs
 from legitimate_kernels import LEGITIMATE, PECULIAR
 from model_backend import Model
 
