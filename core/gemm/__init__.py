@@ -67,7 +67,17 @@ _NAMES = {
     "verification": ("Verdict", "verify"),
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
-_PUBLIC_MODULES = ("contract", "diagnostics", "epilogue", "host", "layout", "spec", "torch", "verification")
+_PUBLIC_MODULES = (
+    "contract",
+    "diagnostics",
+    "epilogue",
+    "host",
+    "layout",
+    "native",
+    "spec",
+    "torch",
+    "verification",
+)
 
 if not TYPE_CHECKING:  # or else a type checker would accept any name
 

@@ -12,18 +12,16 @@ from typing import Any, Literal
 import numpy as np
 
 from gemm.codec.decoding import dequantize
-from gemm.codec.encoding import quantize_stack
+from gemm.codec.encoding import checked_source, quantize_stack
 from gemm.codec.planes import reordered
 from gemm.contract import Backend
 from gemm.dtypes import DType
 from gemm.errors import InvalidInput, Unsupported
-from gemm.formats import Format, Scaling, listed, packed_format
+from gemm.formats import Format, Scaling, packed_format
 from gemm.packing import PackedBytes, Packing
 from gemm.runtime.dispatch import DENSE, packing_on
 from gemm.runtime.libraries import describe, library_of
 from gemm.torch_plugin import is_tensor
-
-_SOURCES = (DType.fp16, DType.bf16, DType.fp32, DType.fp64)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -81,6 +79,7 @@ class Packed(PackedBytes):
 
     def beside(self, other: Any, backend: Any) -> Packed:
         """A NumPy array follows the other factor to its library and device, and keeps the copy."""
+        # The best order may depend on whether the other factor is packed too. `packing_on` reads `meets`.
         other, meets = (other.data, "") if isinstance(other, PackedBytes) else (other, DENSE)
         if not isinstance(self.data, np.ndarray) or isinstance(other, np.ndarray):
             return self
@@ -133,24 +132,17 @@ def pack(
     if not isinstance(x, np.ndarray) and not is_tensor(x):
         raise InvalidInput(f"pack takes a NumPy array or a PyTorch tensor, not {type(x).__name__}")
     matrices = _checked(x, "x")
-    source = str(getattr(matrices.dtype, "name", matrices.dtype)).removeprefix("torch.")
-    if source not in [dtype.value for dtype in _SOURCES] or matrices.ndim < 2:
-        raise InvalidInput(
-            f"pack takes a matrix of {listed(_SOURCES)}, not {source} of shape {tuple(matrices.shape)}"
-        )
-    if is_tensor(x):
-        torch = sys.modules["torch"]
-        if matrices.requires_grad and torch.is_grad_enabled() and not isinstance(x, torch.nn.Parameter):
-            raise Unsupported("pack has no gradient; call it under torch.no_grad(), or on a detached tensor")
-        matrices = matrices.detach()
-    settings = format, group_size, zero_points, source == "float16"
+    settings = format, group_size, zero_points, checked_source("pack", matrices) is DType.fp16
     if not is_tensor(x):
         packing = Packing(_chosen(*settings), *matrices.shape[-2:])
         return placed(quantize_stack(matrices, packing), packing)
     from gemm.torch.quantizers import packed
 
+    torch = sys.modules["torch"]
+    if matrices.requires_grad and torch.is_grad_enabled() and not isinstance(x, torch.nn.Parameter):
+        raise Unsupported("pack has no gradient; call it under torch.no_grad(), or on a detached tensor")
     packing = _packing_on(str(matrices.device), *map(operator.index, matrices.shape[-2:]), *settings)
-    return Packed(packed(matrices, packing), packing)
+    return Packed(packed(matrices.detach(), packing), packing)
 
 
 def _packing_on(device: str, rows: int, columns: int, *settings: Any) -> Packing:

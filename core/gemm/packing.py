@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from gemm.dtypes import DType
 from gemm.errors import InvalidInput
-from gemm.formats import Format, block_counts, listed, parse_format, spelling
+from gemm.formats import Block, Format, block_counts, listed, parse_format, spelling
 from gemm.layout import MAX_ALIGNMENT
 
 #: The most rows, and the most columns.
@@ -112,6 +112,11 @@ class Packing:
             planes[name] = Plane(dtype, shape, order, offset)
             offset = planes[name].end
         return planes
+
+    @property
+    def block(self) -> Block:
+        """The rows and columns that share a scale, which may be a whole row."""
+        return self.format.scales[0].block or (1, max(self.columns, 1))
 
     @property
     def nbytes(self) -> int:

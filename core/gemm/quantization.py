@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from gemm.codec.encoding import checked_source
 from gemm.codec.scaling import scaled
 from gemm.dtypes import DType
 from gemm.errors import InvalidInput, Unsupported
@@ -15,8 +16,6 @@ from gemm.runtime.libraries import library_of
 from gemm.torch_plugin import is_tensor
 
 Array = TypeVar("Array")
-
-_SOURCES = (DType.fp16, DType.bf16, DType.fp32, DType.fp64)
 
 
 def quantize(x: Array, block: Block = (1, 128), dtype: object = "e4m3") -> tuple[Array, Scale]:
@@ -31,14 +30,10 @@ def quantize(x: Array, block: Block = (1, 128), dtype: object = "e4m3") -> tuple
     if not target.is_fp8:
         raise InvalidInput(f"quantize makes e4m3 or e5m2, not {target}")
     library = _library(x)
-    matrices: Any = x
+    matrices: Any = np.asarray(x) if library is np else x  # a numpy.matrix could not be cut into blocks
     if is_tensor(x) and matrices.requires_grad and library.is_grad_enabled():
         raise Unsupported("quantize has no gradient; call it under torch.no_grad(), or on a detached tensor")
-    if DType.parse(matrices.dtype) not in _SOURCES or matrices.ndim < 2:
-        raise InvalidInput(
-            f"quantize takes a matrix of {', '.join(map(str, _SOURCES))}, "
-            f"not {matrices.dtype} of shape {tuple(matrices.shape)}"
-        )
+    checked_source("quantize", matrices)
     strides = matrices.stride() if is_tensor(x) else getattr(matrices, "strides", (1, 1))
     is_turned = bool(abs(strides[-2]) < abs(strides[-1]))
     values: Any
@@ -47,7 +42,7 @@ def quantize(x: Array, block: Block = (1, 128), dtype: object = "e4m3") -> tuple
 
         values, scales = quantized(matrices, block, target, is_turned)
     else:
-        values, scales = scaled(library, x, block, target, is_turned)
+        values, scales = scaled(library, matrices, block, target, is_turned)
     return values, Scale(scales, block)
 
 

@@ -22,6 +22,10 @@ from gemm.packing import Packing
 
 #: The code of zero, where int4 has no zero points.
 INT4_ZERO = 8
+LARGEST = {DType.e2m1: 6.0, DType.e4m3: 448.0, DType.e5m2: 57344.0}
+#: The code that gemm writes for a NaN. e2m1 has none.
+NAN_CODES = {DType.e4m3: 0x7F, DType.e5m2: 0x7F, DType.e8m0: 0xFF}
+FP32_MANTISSA_BITS = 23
 
 #: The bits of each small float's mantissa, and its exponent's bias.
 _MINIFLOATS = {DType.e2m1: (1, 1), DType.e4m3: (3, 7)}
@@ -47,7 +51,7 @@ def dequantize(data: Any, packing: Packing) -> Any:
 def in_blocks(matrices: Any, packing: Packing) -> Any:
     """As [..., blocks down, height, blocks across, width], with zeros to fill the last blocks."""
     down, across = packing.planes["scales"].shape
-    height, width = packing.format.scales[0].block or (1, max(packing.columns, 1))
+    height, width = packing.block
     whole = padded(matrices, down * height, across * width)
     return whole.reshape(*matrices.shape[:-2], down, height, across, width)
 
@@ -74,8 +78,8 @@ def values_of(plane: Any, dtype: DType) -> Any:
 def _powers_of_two(codes: Any) -> Any:
     """e8m0 is an fp32's exponent, but its 0 is half of its 1, and its last code is NaN."""
     library = namespace(codes)
-    bits = library.where(codes == 0, 1 << 22, codes << 23)
-    return library.where(codes == 0xFF, float("nan"), reinterpreted(bits, DType.fp32))
+    bits = library.where(codes == 0, 1 << (FP32_MANTISSA_BITS - 1), codes << FP32_MANTISSA_BITS)
+    return library.where(codes == NAN_CODES[DType.e8m0], float("nan"), reinterpreted(bits, DType.fp32))
 
 
 def _minifloats(codes: Any, dtype: DType) -> Any:
@@ -84,5 +88,5 @@ def _minifloats(codes: Any, dtype: DType) -> Any:
     exponents = (magnitudes >> mantissa).clip(1, None)
     steps = magnitudes - ((exponents - 1) << mantissa)
     values = cast(steps << exponents, DType.fp32) * 2.0 ** -(bias + mantissa)
-    values = library.where(magnitudes == 0x7F, float("nan"), values)
+    values = library.where(magnitudes == NAN_CODES[DType.e4m3], float("nan"), values)
     return library.where(codes >= sign, -values, values)

@@ -7,21 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from gemm.codec.decoding import LARGEST, NAN_CODES
 from gemm.dtypes import FP32, DType
 from gemm.errors import InvalidInput
 from gemm.formats import Block, block_counts
-
-_LARGEST = {DType.e4m3: 448.0, DType.e5m2: 57344.0}
-_NAN_CODE = 0x7F
 
 
 def scaled(library: Any, x: Any, block: Block, target: DType, is_turned: bool = False) -> tuple[Any, Any]:
     """The values, which are column-major if `is_turned`, and the scales, in the order of `scales_lead`."""
     with np.errstate(all="ignore") if library is np else contextlib.nullcontext():
         if is_turned:
-            values, scales = (
-                y.swapaxes(-1, -2) for y in _by_rows(library, x.swapaxes(-1, -2), block[::-1], target)
-            )
+            values, scales = _by_rows(library, x.swapaxes(-1, -2), block[::-1], target)
+            values, scales = values.swapaxes(-1, -2), scales.swapaxes(-1, -2)
         else:
             values, scales = _by_rows(library, x, block, target)
     if scales_lead(block):
@@ -46,7 +43,7 @@ def _by_rows(library: Any, x: Any, block: Block, target: DType) -> tuple[Any, An
         wide = library.concatenate([wide, library.zeros_like(wide[..., :beside])], axis=-1)
     blocks = wide.reshape(*batch, down, height, across, width)
 
-    largest = _LARGEST[target]
+    largest = LARGEST[target]
     is_finite = library.isfinite(blocks)
     peaks = library.amax(library.where(is_finite, abs(blocks), 0), (-3, -1))
     if is_fp64:
@@ -59,11 +56,10 @@ def _by_rows(library: Any, x: Any, block: Block, target: DType) -> tuple[Any, An
     others = ratios if target is DType.e5m2 else float("nan")
     values = _cast(library, library.where(is_finite, library.clip(ratios, -largest, largest), others), target)
     if target is DType.e5m2:  # they also differ on which NaN they give
-        codes = library.where(library.isnan(ratios), _NAN_CODE, values.view(library.uint8))
+        codes = library.where(library.isnan(ratios), NAN_CODES[target], values.view(library.uint8))
         values = codes.view(values.dtype)
-    return _row_major(
-        library, values.reshape(*batch, down * height, across * width)[..., :rows, :columns]
-    ), scales
+    values = values.reshape(*batch, down * height, across * width)[..., :rows, :columns]
+    return _row_major(library, values), scales
 
 
 def _check_range(library: Any, peaks: Any, most: float) -> None:

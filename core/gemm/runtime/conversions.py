@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from gemm.dtypes import DType
 from gemm.errors import InvalidInput
 from gemm.operands import POSITIONS, SLOTS
+from gemm.packing import parse_packing
 from gemm.runtime.call import SCALE_POSITIONS, Call, Options
 from gemm.runtime.config import fixed_fields
 from gemm.runtime.libraries import describe, library_of
@@ -20,7 +21,7 @@ from gemm.runtime.libraries import describe, library_of
 #: The types besides fp32 in which checkpoints store scales, as the ends of their names. fp32 holds them all.
 _NARROW_SCALES = ("float16", "fp16", "bf16", "e8m0fnu", "e8m0")
 _A, _B, _OFFSETS, _ROWS = (POSITIONS[name] for name in ("a", "b", "offsets", "rows"))
-_CONFIG = Options._fields.index("config")
+_CONFIG, _PACKING_A = map(Options._fields.index, ("config", "packing_a"))
 
 
 def convert(call: Call) -> None:
@@ -48,10 +49,11 @@ def _dtype_of(argument: str, array: Any) -> Any:
 
 
 def read_offsets(call: Call) -> Any:
-    """Them as int32. Those on the host are checked; reading those on a GPU would stall it."""
+    """The offsets as int32. Those on the host are checked; reading those on a GPU would stall it."""
     if isinstance(offsets := call.arrays[_OFFSETS], (list, tuple)):
         if not all(isinstance(end, numbers.Integral) for end in offsets):
             raise InvalidInput(f"offsets must be integers, not {reprlib.repr(offsets)}")
+        # Python's integers may not fit in int64. One that is clamped here is still refused.
         ends = np.array([min(max(end, -(2**62)), 2**62) for end in map(int, offsets)], np.int64)
         return library_of("a", a := call.arrays[_A]).as_input(_as_int32(ends, call), a)
     return _as_int32(offsets, call)
@@ -60,12 +62,21 @@ def read_offsets(call: Call) -> Any:
 def divided_axis(call: Call) -> tuple[str, int] | None:
     """The name and size of the axis that its offsets divide. None if the check of shapes will say more."""
     a, b = _shape(call, _A), _shape(call, _B)
+    if packing := call.key[_PACKING_A]:
+        return ("M", _packed_rows(packing)) if len(a) == 1 else None
     if len(a) != 2:
         return None
     if len(b) == 2 and not call.options.packing_b:  # the bytes of packed matrices have an axis fewer
         return "K", a[1]
     is_gathered = len(call.arrays) > _ROWS and call.arrays[_ROWS] is not None
     return "M", math.prod(_shape(call, _ROWS)) if is_gathered else a[0]
+
+
+def _packed_rows(packing: str) -> int:
+    return parse_packing(packing).rows
+
+
+_packed_rows._dynamo_marked_constant = True  # type: ignore[attr-defined]  # a compiler keeps its answer
 
 
 def _shape(call: Call, position: int) -> Any:

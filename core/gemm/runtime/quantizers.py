@@ -33,8 +33,7 @@ def plain_job(x: Operand, block: Block, target: DType, is_turned: bool = False) 
 
 
 def packed_job(x: Operand, packing: Packing) -> Quantization:
-    block = packing.format.scales[0].block or (1, max(packing.columns, 1))
-    return Quantization(x, Operand.packed(packing, x.layout.batch), block)
+    return Quantization(x, Operand.packed(packing, x.layout.batch), packing.block)
 
 
 def has_quantizer(backend: Backend) -> bool:

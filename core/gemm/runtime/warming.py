@@ -27,10 +27,9 @@ def warm(**arguments: Any) -> list[str]:
 
     # Neighbouring sizes mostly share a kernel, and threads that took them in order would wait for each other.
     sizes = random.Random(0).sample(range(1, shape[0] + 1), shape[0])
-    chosen = list(
-        parallel_map(
-            lambda m: best_offer(_with_rows(whole, m, call.options), call.options), sizes, activity="warming"
-        )
+    options = call.options
+    chosen = parallel_map(
+        lambda m: best_offer(_with_rows(whole, m, options), options), sizes, activity="warming"
     )
     # A call first plans for the whole device, and then for the caller's share, which only this thread knows.
     shares = {device: binding.share_of(device) for device in {offer.device for _, offer in chosen}}
@@ -45,11 +44,16 @@ def warm(**arguments: Any) -> list[str]:
 
 
 def _with_rows(whole: Arrays, m: int, options: Options) -> Arrays:
+    """The same arrays, with each that runs along M cut to m rows."""
     rows, operands = whole.operands["a"].layout.rows, dict(whole.operands)
+    result_has_columns = len(operands["b"].layout.shape) > 1
     for role in (ALL_ROLES[name] for name in whole.operands if ALL_ROLES[name].spans("m")):
         step, _ = getattr(options, role.block, None) or (1, 1)
         shape = operands[role.name].layout.shape
-        axis = 0 if role.kind == "scale" and len(shape) == 1 else len(shape) - 2
+        ends_in_rows = (
+            len(shape) == 1 if role.kind == "scale" else role.name != "a" and not result_has_columns
+        )
+        axis = len(shape) - (1 if ends_in_rows else 2)
         if axis >= 0 and shape[axis] == -(-rows // step):
             operands[role.name] = _shortened(operands[role.name], axis, -(-m // step))
     return replace(whole, operands=operands)
@@ -61,8 +65,7 @@ def _shortened(operand: Operand, axis: int, size: int) -> Operand:
         return Operand.packed(replace(operand.packing, rows=size))
     layout = operand.layout
     shape = (*layout.shape[:axis], size, *layout.shape[axis + 1 :])
-    if (order := len(shape) > 1 and layout.order) and layout.strides == Layout.dense(
-        layout.shape, order
-    ).strides:
+    order = layout.order if len(shape) > 1 else None
+    if order and layout.strides == Layout.dense(layout.shape, order).strides:
         layout = replace(Layout.dense(shape, order), alignment=layout.alignment)
     return replace(operand, layout=replace(layout, shape=shape))
