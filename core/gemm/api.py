@@ -214,10 +214,12 @@ def warm(
     """
     arguments = dict(locals())
     tensors = {name: arguments[name] for name in ("a", "b", "c", "bias") if arguments[name] is not None}
-    if isinstance(b, Packed) and is_tensor(a):  # autocast leaves it alone, as it does its bytes
+    if isinstance(b, Packed) and is_tensor(a):  # autocast is shown its bytes, which it leaves alone
         tensors["b"] = b.beside(a, backend).data
-    if out is None and is_tensor(a) and is_tensor(tensors.get("b")) and all(map(is_tensor, tensors.values())):
+    if out is None and is_tensor(a) and b is not None and all(map(is_tensor, tensors.values())):
         from gemm.torch.calls import autocast, torch_dtype
 
         tensors, arguments["precision"] = autocast(tensors, torch_dtype(out_dtype), precision)
-    return warming.warm(**arguments | tensors | ({"b": b} if isinstance(b, Packed) else {}))
+    if isinstance(b, Packed):
+        tensors["b"] = b
+    return warming.warm(**arguments | tensors)

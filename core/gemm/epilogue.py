@@ -124,7 +124,7 @@ def parts(expression: Expression) -> Iterator[Expression]:
 
 _ZERO, _ONE = Constant(0), Constant(1)
 
-#: These two keep NaN.
+#: These two keep NaN. `at_most` is for a gate with a limit, which no built-in formula has.
 relu: Function = Function("relu", lambda x: step(x))
 at_most: Function = Function("at_most", lambda x, limit: 1 - step(x - limit))
 sigmoid: Function = Function("sigmoid", lambda x: sigmoid(x) * (1 - sigmoid(x)), roundings=7)
@@ -188,11 +188,15 @@ class Epilogue:
         return tuple(part.function for one in self.outputs for part in parts(one) if isinstance(part, Apply))
 
 
+def check_activation(activation: object) -> None:
+    if activation not in (None, *FORMULAS):
+        raise InvalidInput(f"unknown activation {activation!r}; choose from {', '.join(FORMULAS)}")
+
+
 @functools.cache
 def epilogue_of(terms: frozenset[str], activation: Activation | None = None) -> Epilogue:
     """The epilogue with those of `TERMS`, and of a gate's operands, that are in `terms`."""
-    if activation is not None and activation not in FORMULAS:
-        raise InvalidInput(f"unknown activation {activation!r}; choose from {', '.join(FORMULAS)}")
+    check_activation(activation)
 
     def term(name: str, if_absent: float) -> Expression:
         return Variable(name) if name in terms else Constant(if_absent)

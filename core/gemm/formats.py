@@ -12,6 +12,7 @@ import numpy as np
 from gemm.dtypes import INPUTS, OUTPUTS, DType
 from gemm.errors import InvalidInput
 
+#: The flags of a `Format`, which only int4 may have.
 TRAITS = ("zero_points", "permuted")
 
 #: Rows and columns.
@@ -93,7 +94,7 @@ def packed_format(
     """The format of that name, with `scaling` as its finest level."""
     if not isinstance(name, str) or name not in PACKED:
         raise InvalidInput(f"unknown format {name!r}; choose from {listed(PACKED)}")
-    element, (default, *coarser), *_ = PACKED[name]
+    element, (default, *coarser) = PACKED[name].element, PACKED[name].scales
     scaling = scaling or default
     if scaling not in PACKED_SCALES[name]:
         blocks = dict.fromkeys(level.block or "a row" for level in PACKED_SCALES[name])

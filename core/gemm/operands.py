@@ -1,4 +1,7 @@
-"""The operands of a product, as one table. Whatever treats them in turn is derived from it."""
+"""The operands of a product, as one table. Whatever treats them in turn is derived from it.
+
+A and B are the *factors*, and C and the bias the *addends*. An operand's name is also called its *slot*.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +57,7 @@ ROLES = {
         Role("offsets", "offsets", "index", (None, None), partner="offsets"),
     )
 }
-#: Those that only a gated product has.
+#: Those that only a gated product has. `Spec` explains each.
 GATE_ROLES = {
     role.name: role
     for role in (
@@ -147,6 +150,10 @@ class Operand:
         return layout.size * self.dtype.itemsize
 
     @property
+    def byte_strides(self) -> tuple[int, ...]:
+        return tuple(stride * self.dtype.itemsize for stride in self.layout.strides)
+
+    @property
     def byte_span(self) -> tuple[int, int]:
         """The lowest byte offset from the first element, and one past the highest."""
         if self.packing:
@@ -177,7 +184,7 @@ class Operand:
             "version": 3,
             "data": (address, False),
             "shape": self.layout.shape,
-            "strides": tuple(stride * self.dtype.itemsize for stride in self.layout.strides),
+            "strides": self.byte_strides,
             "typestr": f"|V{self.dtype.itemsize}",
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface)).view(self.dtype.numpy)

@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 from gemm.dtypes import DType
-from gemm.epilogue import FORMULAS, GATES, Activation, Epilogue, epilogue_of
+from gemm.epilogue import GATES, Activation, Epilogue, check_activation, epilogue_of
 from gemm.errors import InvalidInput
 from gemm.formats import Block, Format, Formats, Scaling, block_counts, listed
 from gemm.layout import Layout, alignment_of
@@ -36,6 +36,10 @@ PRECISIONS: tuple[Precision, ...] = ("tf32", "fast")
 
 #: The most products of int8 values whose sum int32 surely holds. The largest product is −128 · −128.
 INT32_TERMS = (2**31 - 1) // 128**2
+#: The refusal of an integer output from a product that has an epilogue.
+INT32_EPILOGUE = (
+    "int8 with a scale or an epilogue goes on in fp32, and needs a floating out_dtype such as fp32 or bf16"
+)
 
 
 @dataclass(frozen=True)
@@ -220,8 +224,8 @@ class Spec:
         M is then above 1, and has the same common factor with 16. A is row-major, and D is too.
         What `transposed` makes of a family is a family too, whose members differ in N.
         """
-        is_free = self.m > 1 and not self.rows and self.a.layout.order == self.d.layout.order == "r"
-        if not is_free:
+        has_relatives = self.m > 1 and not self.rows and self.a.layout.order == self.d.layout.order == "r"
+        if not has_relatives:
             return _family(self)
         fields = self._fields
         for name, operand in self.operands.items():
@@ -301,12 +305,10 @@ class Spec:
             sizes = product_sizes(m, n * self.halves_in(name) if is_paired else n, k)
             rows, columns = matrix_shape(role := ALL_ROLES[name], sizes, getattr(self, role.block, None))
             rows = operand.layout.rows if name == "a" and self.rows else rows
-            allowed = [
-                (*batch, rows, columns),
-                *([(*batch, m, 1)] if name == "bias" and not is_paired else []),
-            ]
-            if operand.layout.shape not in allowed:
-                raise InvalidInput(f"{name} has shape {operand.layout.shape}, and should have {allowed[0]}")
+            shape, wanted = operand.layout.shape, (*batch, rows, columns)
+            is_transposed_bias = name == "bias" and not is_paired and shape == (*batch, m, 1)
+            if shape != wanted and not is_transposed_bias:
+                raise InvalidInput(f"{name} has shape {shape}, and should have {wanted}")
 
     def _check_packings(self) -> None:
         for name, operand in self.operands.items():
@@ -334,8 +336,7 @@ class Spec:
             raise InvalidInput(f"offsets is {self.offsets.dtype}; it must be int32 or int64")
 
     def _check_options(self) -> None:
-        if self.activation not in (None, *FORMULAS):
-            raise InvalidInput(f"unknown activation {self.activation!r}; choose from {listed(FORMULAS)}")
+        check_activation(self.activation)
         if self.precision not in (None, *PRECISIONS):
             raise InvalidInput(f"unknown precision {self.precision!r}; choose from {listed(PRECISIONS)}")
         for dtype in (self.a.dtype, self.b.dtype):
@@ -348,7 +349,7 @@ class Spec:
 
 
 def _unchecked(attributes: Mapping[str, Any]) -> Spec:
-    """One that is known to be valid."""
+    """A spec that is known to be valid. `attributes` has its fields, and any cached properties that hold."""
     spec = object.__new__(Spec)
     vars(spec).update(attributes)
     return spec
@@ -371,11 +372,6 @@ def with_rows(spec: Spec, m: int) -> Spec:
         changes[name] = Operand(operand.dtype, Layout(shape, layout.strides, layout.alignment))
     known = {"m": m, "operands": {**spec.operands, **changes}, "family": spec.family}
     return _unchecked(vars(spec) | changes | known)
-
-
-INT32_EPILOGUE = (
-    "int8 with a scale or an epilogue goes on in fp32, and needs a floating out_dtype such as fp32 or bf16"
-)
 
 
 def product_sizes(m: int, n: int, k: int) -> dict[Axis, int]:

@@ -18,10 +18,11 @@ from gemm.spec import Operand
 LEGACY_STREAM = 1
 
 _VERSION = (1, 1)
-_CPU, _CUDA = 1, 2
+_CPU, _CUDA, _CUDA_PINNED, _CUDA_MANAGED = 1, 2, 3, 13
 #: Pinned memory is the host's, and managed memory its GPU's.
-_KINDS = {_CPU: "cpu", _CUDA: "cuda", 3: "cpu", 13: "cuda"}
+_KINDS = {_CPU: "cpu", _CUDA: "cuda", _CUDA_PINNED: "cpu", _CUDA_MANAGED: "cuda"}
 _READ_ONLY, _COPIED = 1, 2
+#: `DLDataTypeCode`, which names a type together with its bits.
 _CODES = {
     **dict.fromkeys((DType.int8, DType.int32, DType.int64), 0),
     **dict.fromkeys((DType.fp16, DType.fp32, DType.fp64), 2),
@@ -90,10 +91,8 @@ def read(array: Any) -> tuple[int, Description]:
     if (dtype := _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))) is None:
         name = getattr(array, "dtype", f"DLPack's type {tensor.code} of {tensor.bits} bits")
         raise InvalidInput(f"gemm does not take {name}")
-    address, shape = (
-        tensor.data + tensor.byte_offset,
-        tuple(tensor.shape[: tensor.ndim] if tensor.ndim else ()),
-    )
+    address = tensor.data + tensor.byte_offset
+    shape = tuple(tensor.shape[: tensor.ndim] if tensor.ndim else ())
     if address % dtype.itemsize:
         raise InvalidInput("it is not aligned to its own elements")
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else Layout.dense(shape).strides

@@ -98,9 +98,8 @@ def execute(job: Job, plan: gemm.Plan, device: Device, seed: int) -> Outcome:
     )
     _report_pass(2)
     conversions = {name: conversion for name, (_, conversion) in loaded.items() if conversion}
-    read = {name: array for name, array in values.items() if name != "c" or job.request.beta != 0}
+    read = {name: values[name] for name in job.read if name != "offsets"}
     read |= {name: values_in(values[name]) for name, given in job.inputs.items() if given.format}
-    read.pop("offsets", None)
     warnings = list(range_warnings(job.problem.spec, read, conversions, result, verdict)) if verdict else []
     return Outcome(result, verdict, exact_verdict, seconds, conversions, warnings)
 

@@ -33,6 +33,7 @@ from gemm.verification.packed_data import packed_data
 Shape = tuple[int, int, int]
 
 _RANDOM = re.compile(r"random(?::(.*))?", re.IGNORECASE)
+#: What NumPy saves e4m3 as, and several other 8-bit types.
 _RAW_BYTE = np.dtype("V1")
 #: Experts' shares of the tokens then vary by about a third.
 _ROUTER_BALANCE = 10.0
@@ -40,7 +41,7 @@ _ROUTER_BALANCE = 10.0
 
 @dataclass(frozen=True)
 class Layer:
-    """A quantised checkpoint's."""
+    """A layer of a quantised checkpoint."""
 
     folder: str
     name: str
@@ -141,6 +142,11 @@ class Job:
     def operands(self) -> dict[str, Operand]:
         return {name: given.operand for name, given in self.inputs.items()} | {"out": self.result}
 
+    @property
+    def read(self) -> list[str]:
+        """The inputs that a kernel reads, which C is not at a beta of 0."""
+        return [name for name in self.inputs if name != "c" or self.request.beta != 0]
+
     def with_blocks(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """Arrays by their arguments' names, as keywords of `gemm.matmul`."""
         blocks = {role.name: getattr(self.request.options, role.block) for role in SCALES}
@@ -149,28 +155,7 @@ class Job:
 
 def make_job(request: Request, default_shape: Shape) -> Job:
     """Settle all that the request leaves open, reading only the files' headers."""
-    a_file, b_file = _file(request.a), None if request.layer else _file(request.b)
-    a_type, b_type = _input_types(a_file, b_file, request.dtype)
-    # A file is packed from its values in fp32.
-    a = a_file and _from_file(a_file, DType.fp32 if request.packed_a else a_type, request.transpose_a)
-    b = b_file and _from_file(b_file, DType.fp32 if request.packed_b else b_type, request.transpose_b)
-    b = _from_layer(request.layer, request.packed_b) if request.layer else b
-
-    m, n, k = request.shape or default_shape
-    halves = 2 if request.options.activation in GATES else 1
-    k = a.shape[-1] if a else b.shape[max(-2, -len(b.shape))] if b else k
-    batch = () if request.batch is None else (request.batch,)
-    if batch and a and b:
-        raise InvalidInput("--batch is for random data; a file's own leading axes are its batch")
-    a = a or Input((*batch, _random_size(request.a, m), k), a_type, "c" if request.transpose_a else "r")
-    stack = (request.experts,) if request.experts and not request.along_k else batch
-    b = b or Input((*stack, k, _random_size(request.b, halves * n)), b_type, "c")
-    if request.layout:
-        a, b = _in_order(a, request.layout[0]), _in_order(b, request.layout[1])
-    _check_sizes(a, b, request.shape, halves)
-    a = _packed(a, request.packed_a, "r", request.layout and request.layout[0])
-    b = _packed(b, b.format or request.packed_b, "c", request.layout and request.layout[1])
-
+    a, b = _factors(request, default_shape)
     inputs = {"a": a, "b": b}
     if request.experts:
         inputs["offsets"] = _offsets(request, a, b)
@@ -178,7 +163,11 @@ def make_job(request: Request, default_shape: Shape) -> Job:
     out, columns = product.spec.d.dtype, product.spec.sum_columns
     check_factors(product.spec, request.alpha, request.beta or 0.0, "scale the inputs, or pass --dtype fp64")
     for name, text, shape in (
-        ("c", request.c, (*product.result_shape[:-1], columns) if halves == 2 else product.result_shape),
+        (
+            "c",
+            request.c,
+            (*product.result_shape[:-1], columns) if product.spec.halves == 2 else product.result_shape,
+        ),
         ("bias", request.bias, (columns,)),
     ):
         if text is not None:
@@ -191,6 +180,35 @@ def make_job(request: Request, default_shape: Shape) -> Job:
                 role, _file(text), product.spec, getattr(request.options, role.block), is_transposed
             )
     return Job(inputs, request, _problem(inputs, request.options))
+
+
+def _factors(request: Request, default_shape: Shape) -> tuple[Input, Input]:
+    """A random factor takes K from the other's file, and its other sizes from the request."""
+    a_file, b_file = _file(request.a), None if request.layer else _file(request.b)
+    a_type, b_type = _input_types(a_file, b_file, request.dtype)
+    # A file is packed from its values in fp32.
+    a = a_file and _from_file(a_file, DType.fp32 if request.packed_a else a_type, request.transpose_a)
+    b = b_file and _from_file(b_file, DType.fp32 if request.packed_b else b_type, request.transpose_b)
+    b = _from_layer(request.layer, request.packed_b) if request.layer else b
+
+    m, n, k = request.shape or default_shape
+    halves = 2 if request.options.activation in GATES else 1
+    if a:
+        k = a.shape[-1]
+    elif b:
+        k = b.shape[-2] if len(b.shape) > 1 else b.shape[0]
+    batch = () if request.batch is None else (request.batch,)
+    if batch and a and b:
+        raise InvalidInput("--batch is for random data; a file's own leading axes are its batch")
+    a = a or Input((*batch, _random_size(request.a, m), k), a_type, "c" if request.transpose_a else "r")
+    stack = (request.experts,) if request.experts and not request.along_k else batch
+    b = b or Input((*stack, k, _random_size(request.b, halves * n)), b_type, "c")
+    if request.layout:
+        a, b = _in_order(a, request.layout[0]), _in_order(b, request.layout[1])
+    _check_sizes(a, b, request.shape, halves)
+    a = _packed(a, request.packed_a, "r", request.layout and request.layout[0])
+    b = _packed(b, b.format or request.packed_b, "c", request.layout and request.layout[1])
+    return a, b
 
 
 def routed_offsets(tokens: int, experts: int, random: np.random.Generator) -> NDArray[np.int32]:
@@ -206,7 +224,7 @@ def _offsets(request: Request, a: Input, b: Input) -> Input:
         raise InvalidInput(
             f"these experts need A as [M, K] and B as {wanted}, not shapes {a.shape} and {b.shape}"
         )
-    return Input((request.experts,), DType.int32, divides=a.shape[request.along_k])
+    return Input((request.experts,), DType.int32, divides=a.shape[1 if request.along_k else 0])
 
 
 def find_layer(text: str) -> Layer | None:
@@ -242,8 +260,7 @@ def _scales(role: Role, file: Stored | None, spec: Spec, block: Block | None, is
     """Random ones are for each row of A, column of B or block. A file's are stored as their operand is."""
     if file is None:
         return Input(matrix_shape(role, product_sizes(spec.m, spec.sum_columns, spec.k), block), DType.fp32)
-    if file.dtype == _RAW_BYTE:
-        raise InvalidInput(f"{file.label} holds 8-bit elements of no stated type; save it as fp32")
+    _check_is_typed(file)
     return _from_file(file, DType.fp32, is_transposed) if file.shape else Input((), DType.fp32, "r", file)
 
 
@@ -296,9 +313,13 @@ def _own_type(file: Stored) -> DType:
 
 def _addend_type(file: Stored, out: DType) -> DType:
     """C and the bias have the output's type or fp32, whichever keeps more of the file's."""
+    _check_is_typed(file)
+    return out if file.dtype.name == out.value or out is DType.fp64 else DType.fp32
+
+
+def _check_is_typed(file: Stored) -> None:
     if file.dtype == _RAW_BYTE:
         raise InvalidInput(f"{file.label} holds 8-bit elements of no stated type; save it as fp32")
-    return out if file.dtype.name == out.value or out is DType.fp64 else DType.fp32
 
 
 def _from_file(file: Stored, dtype: DType, transpose: bool) -> Input:
@@ -318,13 +339,11 @@ def _check_sizes(a: Input, b: Input, wanted: Shape | None, halves: int) -> None:
     m, k = (1, *a.shape)[-2:]
     rows, n = b.shape[-2:] if len(b.shape) > 1 else (b.shape[0], 1)
     if rows != k:
-        fixes = [("b", b)] * (n == k) + [("a", a)] * (m == rows)
-        hints = [
-            f"{'leave off' if given.is_transposed else 'try'} --transpose-{name}" for name, given in fixes
-        ]
+        name, given = ("b", b) if n == k else ("a", a)
+        hint = f"; {'leave off' if given.is_transposed else 'try'} --transpose-{name}"
         raise InvalidInput(
             f"cannot multiply shapes {a.shape} ({a.source}) and {b.shape} ({b.source}): "
-            f"A has {k} columns and B has {rows} rows" + "".join(f"; {hint}" for hint in hints[:1])
+            f"A has {k} columns and B has {rows} rows" + (hint if n == k or m == rows else "")
         )
     if wanted and wanted != (m, n // halves, k):
         asked = "x".join(map(str, wanted))

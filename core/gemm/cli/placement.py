@@ -59,8 +59,7 @@ def placements(device: str | None = None, config: str | None = None) -> list[Pla
             except Unsupported as refusal:
                 reasons.append(f"{backend.name}: {refusal}")
     if not found:
-        reasons += [f"{entry.name}: {entry.reason}" for entry in registry().entries if entry.reason]
-        why = "; ".join(reasons) or where_backends_run()
+        why = "; ".join(reasons + registry().failures) or where_backends_run()
         raise Unsupported(f"no backend runs on {devices[0] if device else 'this machine'}: {why}")
     return found
 

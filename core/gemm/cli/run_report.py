@@ -101,7 +101,7 @@ def _result(report: Report) -> str:
 
 
 def _traffic(job: Job) -> int:
-    read = [given.operand for name, given in job.inputs.items() if name != "c" or job.request.beta != 0]
+    read = [job.inputs[name].operand for name in job.read]
     return sum(operand.nbytes for operand in (*read, job.result))
 
 

@@ -27,8 +27,8 @@ from gemm.spec import INT32_EPILOGUE, Spec
 
 _OUT = POSITIONS["d"]
 _LEAST, _MOST = FP32
-#: Where scratch, alpha and beta stand among the addresses of `Operands`.
-_SCALARS = slice(*[Operands._fields.index("scratch")] * 2)
+#: With scratch, alpha and beta put in this empty slice, a call's addresses are the fields of `Operands`.
+_SCALARS = slice(Operands._fields.index("scratch"), Operands._fields.index("scratch"))
 
 _SPREAD = "alpha counts any scales that are numbers, so spread it over arrays of scales, or use fp64"
 
@@ -66,9 +66,11 @@ class Binding:
         #: Each packed factor that the kernel wants on more than 16 bytes, and on how many.
         self._alignments: list[tuple[str, int]] = []
         self._connect(self._kernel.scratch_bytes)
+        #: Whether `run` has nothing to do but launch once, and so skips `_queue`.
         self._is_direct = type(self) is Binding and self._is_one_launch
         self._is_direct &= not (self._scratch or self._alignments)
         allocate = arrays.library.allocator(problem.result_shape, problem.spec.d.dtype, arrays.like)
+        # A device that keeps the default `share` is always used whole, and so is never asked.
         has_parts = getattr(offer.device.share, "__func__", None) is not Device.share
         share = offer.device.share if has_parts else None
         #: Python unpacks a tuple more quickly than it calls attributes.
@@ -95,6 +97,7 @@ class Binding:
         self._launch = (taking_fields if arrays.library.ordering else self._device.shortcut)(self._kernel.run)
 
     def run(self, call: Call, addresses: list[Any]) -> Any:
+        """Every repeated call comes here, so its usual path is written out, and calls no other method."""
         current_stream, share, allocate, written, launch = self._steps
         stream = current_stream()
         if share and share(stream) is not self._device:
@@ -152,6 +155,7 @@ class Binding:
             self._launch(launch, stream)
 
     def _replace(self, name: str, call: Call, addresses: list[Any], change: Callable[[Any], Any]) -> None:
+        """Give the call a changed copy of a packed factor's bytes."""
         data = self.arrays.library.rearranged(call.arrays[position := POSITIONS[name]], change)
         call.arrays[position], _, addresses[position] = describe(name, data)
 

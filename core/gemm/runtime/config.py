@@ -24,7 +24,7 @@ BOOLEANS = {
 
 
 class _Fields(Fixed):
-    """Those that have been read already."""
+    """What `fixed_fields` gives, and so accepts as it is. It refuses any other tuple."""
 
 
 def fixed_fields(config: object) -> Fixed:

@@ -74,7 +74,7 @@ def survey(
     """
     check_sums_fit(problem.spec)
     queue = [(backend, None if problem.is_empty else is_proven, True) for backend in backends]
-    for backend, check, is_first_turn in queue:
+    for backend, check, is_first_turn in queue:  # which grows, as backends are sent to its end
         try:
             check_declared(problem.spec, backend)
             opened = open_device(backend, device) if isinstance(device, str | None) else device
@@ -93,16 +93,16 @@ def offer(problem: Problem, backend: Backend, device: Device, fixed: Fixed, coun
     if problem.is_empty:
         typed_fields(fixed, backend)  # a misspelled field is refused whatever the size
         return Offer(backend, device, spec, [NoConfig()], fixed, kernel=_NOTHING)
-    winners = None if fixed else tuning.revision(device)
-    return _offer(spec, backend, device, fixed, count, winners)  # type: ignore[arg-type]  # protocols declare no hash
+    revision = None if fixed else tuning.revision(device)
+    return _offer(spec, backend, device, fixed, count, revision)  # type: ignore[arg-type]  # protocols declare no hash
 
 
 @functools.lru_cache(maxsize=CACHED_PLANS)
 def _offer(
-    spec: Spec, backend: Backend, device: Device, fixed: Fixed, count: int, winners: tuning.Revision | None
+    spec: Spec, backend: Backend, device: Device, fixed: Fixed, count: int, revision: tuning.Revision | None
 ) -> Offer:
     """Calls that fold into one spec share its kernel, and so does one that `warm` has foreseen."""
-    winner = tuning.tuned_config(spec, backend, device, winners)
+    winner = tuning.tuned_config(spec, backend, device, revision)
     if winner is None:
         return Offer(backend, device, spec, best_configs(spec, backend, device, fixed, count), fixed)
     others = best_configs(spec, backend, device, fixed, count) if count > 1 else []
@@ -139,8 +139,7 @@ def choose_best(problem: Problem, device: str, fixed: Fixed) -> Offer:
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
         return answer
     reasons = [str(refusal.error) for refusal in refusals]
-    reasons += [f"{entry.name}: {entry.reason}" for entry in registry().entries if entry.reason]
-    why = "; ".join(reasons) or where_backends_run()
+    why = "; ".join(reasons + registry().failures) or where_backends_run()
     raise Unsupported(f"no backend can run this product on {device}: {why}")
 
 
@@ -148,11 +147,10 @@ def automatic_backends(device: str, fixed: Fixed = ()) -> list[Backend]:
     """The backends that may be chosen for a device, best first. A config is for those with its fields."""
     kind = device.partition(":")[0]
     eligible = [b for b in registry().backends if b.priority is not None and kind in b.device_kinds]
-    names = {name for name, _ in fixed}
-    fitting = names and [
-        b for b in eligible if names <= {field.name for field in dataclasses.fields(b.config_type)}
-    ]
-    return sorted(fitting or eligible, key=lambda backend: -(backend.priority or 0))
+    if names := {name for name, _ in fixed}:
+        fitting = [b for b in eligible if names <= {x.name for x in dataclasses.fields(b.config_type)}]
+        eligible = fitting or eligible  # if none has them, the best says which fields there are
+    return sorted(eligible, key=lambda backend: -(backend.priority or 0))
 
 
 def packing_on(device: str, packing: Packing, backend: str | Backend | None = None, a: str = "") -> Packing:

@@ -86,7 +86,10 @@ def describe(argument: str, array: Any) -> tuple[Any, Description, int]:
 
 
 def recogniser(library: ArrayLibrary, arrays: Sequence[Any]) -> Recogniser:
-    """A library recognises one array for each of `ROLES`. Further ones take a second turn."""
+    """A library recognises a list with a place for each of `ROLES`, whose first are `a` and `b`.
+
+    So any further arrays take a second turn, in the last places of such a list.
+    """
     if len(arrays) == len(ROLES):
         return library.recogniser(arrays)
 

@@ -17,13 +17,13 @@ from gemm.runtime.libraries import describe_all, library_of, obstacle, recognise
 from gemm.runtime.planning import new_binding
 
 _A, _B = POSITIONS["a"], POSITIONS["b"]
-#: The most plans that are kept on one shelf. The oldest goes first.
+#: A *shelf* holds the plans for one set of shapes and options, and at most so many. The oldest goes first.
 _SHELF_SIZE = 64
 
 #: Is offered each call that is not recognised. It gives the result by another way, refuses, or gives None.
 Detour = Callable[[Call], Any]
 
-#: By shapes and options. The plans on one shelf differ in their arrays' types, strides, alignment or device.
+#: The plans on one shelf differ in their arrays' types, strides, alignment or device.
 _shelves: OrderedDict[Hashable, list[tuple[Recogniser, Binding]]] = OrderedDict()
 
 

@@ -49,6 +49,11 @@ class Registry:
     def backends(self) -> list[Backend]:
         return [entry.backend for entry in self.entries if entry.backend]
 
+    @property
+    def failures(self) -> list[str]:
+        """Each plugin that did not load, with its error."""
+        return [f"{entry.name}: {entry.reason}" for entry in self.entries if entry.reason]
+
     def add(self, name: str, version: str, load: Callable[[], object]) -> None:
         """Register one plugin. Whatever it does wrong is recorded, and touches no other."""
         earlier = self.manager.get_plugin(name)
@@ -76,12 +81,12 @@ class Registry:
             for entry in self.entries
             if wanted == _canonical(entry.plugin) or (not entry.backend and wanted in entry.plugin.split("_"))
         ]
-        for entry in by_name + by_plugin:
-            if entry.backend is None:
-                raise Unsupported(f"backend {name} cannot run: {entry.reason}")
-            return entry.backend
-        known = ", ".join(backend.name for backend in self.backends) or "none; install gemm with pip"
-        raise InvalidInput(f"unknown backend {name!r}; installed: {known}")
+        if not (matches := by_name + by_plugin):
+            known = ", ".join(backend.name for backend in self.backends) or "none; install gemm with pip"
+            raise InvalidInput(f"unknown backend {name!r}; installed: {known}")
+        if matches[0].backend is None:
+            raise Unsupported(f"backend {name} cannot run: {matches[0].reason}")
+        return matches[0].backend
 
 
 def _entry(backend: Backend, plugin: str, version: str) -> BackendInfo:

@@ -22,6 +22,7 @@ from gemm.runtime.config import OFF
 from gemm.runtime.registry import fingerprint_of, registry
 from gemm.runtime.supervisor import VARIABLE, Finding, supervise
 
+#: That of the file which holds a verdict.
 VERSION = 1
 #: That of the check itself. A stored verdict without one is from the first.
 EDITION = 2

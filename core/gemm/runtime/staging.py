@@ -14,6 +14,9 @@ from gemm.host import HostBuffer
 from gemm.layout import MAX_ALIGNMENT, Layout
 from gemm.operands import Operand
 
+#: An array is copied with its gaps if it spans at most so many times its size, plus so many elements.
+_SPAN_PER_ELEMENT, _SMALL_SPAN = 4, 65536
+
 
 def staged(operand: Operand) -> Operand:
     """The layout that a host array takes on a device: its own, unless that would mostly copy gaps.
@@ -21,9 +24,8 @@ def staged(operand: Operand) -> Operand:
     Nor does it stay out of line with its own elements, as a tensor that is mapped from a file may be.
     """
     layout, (low, high) = operand.layout, operand.layout.span
-    if operand.packing or (
-        high - low <= 4 * layout.size + 65536 and layout.alignment >= operand.dtype.itemsize
-    ):
+    is_compact = high - low <= _SPAN_PER_ELEMENT * layout.size + _SMALL_SPAN
+    if operand.packing or (is_compact and layout.alignment >= operand.dtype.itemsize):
         return operand
     return Operand(operand.dtype, Layout.dense(operand.layout.shape))
 
@@ -31,6 +33,7 @@ def staged(operand: Operand) -> Operand:
 def allocate(operand: Operand, device: Device) -> tuple[Buffer, int]:
     """Uninitialised memory with the operand's strides and alignment, and the first element's address."""
     low, high = operand.byte_span
+    # Room for any negative strides, and then as far off 16 bytes as the layout's alignment says.
     lead = -low + (low + operand.layout.alignment) % MAX_ALIGNMENT
     buffer = device.allocate(lead + high)
     return buffer, buffer.address + lead
@@ -60,8 +63,7 @@ def download(operand: Operand, address: int, device: Device) -> NDArray[Any]:
     span = HostBuffer(high - low).bytes
     if high > low:
         device.download(address + low, span)
-    strides = [stride * operand.dtype.itemsize for stride in operand.layout.strides]
-    return np.ndarray(operand.layout.shape, operand.dtype.numpy, span, -low, strides)
+    return np.ndarray(operand.layout.shape, operand.dtype.numpy, span, -low, operand.byte_strides)
 
 
 class _Thread(threading.local):

@@ -16,7 +16,7 @@ VARIABLE = "GEMM_SELF_CHECK"
 #: It goes by name, since only the child needs to import it.
 _EXAMINE = "gemm.verification.self_check:examine"
 
-#: For starting, and for compiling one kernel. Passing it shows only that the machine is slow.
+#: For starting, and for compiling one kernel. Running out of it shows only that the machine is slow.
 HOST_SECONDS = 120.0
 #: For one product, which takes a millisecond. A kernel's bounded wait traps before this.
 RUN_SECONDS = 30.0

@@ -27,6 +27,8 @@ VARIABLE = "GEMM_TUNING_FILE"
 #: The file's path, with numbers that change when it does.
 Revision = tuple[Path, int, int, int]
 
+_warned: set[Path] = set()
+
 
 def tuning_path() -> Path | None:
     """Where winners are stored, or None if tuning is turned off."""
@@ -85,11 +87,9 @@ def spec_key(spec: Spec) -> str:
     return " ".join(word.replace(" ", "") for word in words)
 
 
-_warned: set[Path] = set()
-
-
 @functools.lru_cache(maxsize=1)
 def _winners(path: Path, *state: int) -> Mapping[str, Any]:
+    """`state` is the rest of a `Revision`, so that a file which has changed is read again."""
     winners: Mapping[str, Any] = read_tuning(path)["winners"]
     return winners
 

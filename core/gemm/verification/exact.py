@@ -99,8 +99,7 @@ def poisoned(operand: Operand) -> NDArray[Any]:
     """A host array in a dense operand's layout, full of poison."""
     memory = HostBuffer(operand.byte_span[1]).bytes
     memory.fill(POISON)
-    strides = [stride * operand.dtype.itemsize for stride in operand.layout.strides]
-    return np.ndarray(operand.layout.shape, operand.dtype.numpy, memory, 0, strides)
+    return np.ndarray(operand.layout.shape, operand.dtype.numpy, memory, 0, operand.byte_strides)
 
 
 def poison(array: DeviceArray) -> None:
