@@ -10,6 +10,7 @@ from gemm.verification import normal
 
 X, WEIGHTS = normal((9, 6), "fp64"), normal((4, 6, 5), "fp64", seed=1)
 OFFSETS = [2, 2, 3, 8]
+PACKED = {"a": gemm.pack(X, "mxfp4"), "b": gemm.pack(WEIGHTS.swapaxes(1, 2), "mxfp4").T}
 
 
 def by_loop(product):
@@ -85,6 +86,9 @@ def test_tensors_take_the_int64_that_cumsum_gives():
         ({"b": WEIGHTS[0], "offsets": [2], "bias": WEIGHTS[0, 0]}, "along K and take no bias"),
         ({"b": WEIGHTS[0], "offsets": [2], "activation": "relu"}, "along K takes no activation"),
         ({"a": X[None]}, r"\[M, K\]"),
+        ({**PACKED, "offsets": [2, 0, 1, 5]}, r"offsets\[1\] is 0.*running total"),
+        ({**PACKED, "offsets": [2, 2, 3, 10]}, "to M = 9"),
+        ({**PACKED, "a": gemm.pack(X[None], "mxfp4")}, r"\[M, K\]"),
     ],
 )
 def test_a_bad_grouped_call_is_refused_with_the_cause(changes, message):
@@ -126,11 +130,21 @@ def test_numpy_and_pytorch_quantize_alike():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [((X[0],), "takes a matrix"), ((X, (0, 128)), "block"), ((X, (1, 128), "int8"), "makes e4m3 or e5m2")],
+    [
+        ((X[0],), "takes a matrix"),
+        ((X.astype(np.int16),), "takes a matrix of fp16, bf16, fp32, fp64, not int16"),
+        ((X, (0, 128)), "block"),
+        ((X, (1, 128), "int8"), "makes e4m3 or e5m2"),
+    ],
 )
 def test_bad_arguments_to_quantize_are_refused(arguments, message):
     with pytest.raises(gemm.InvalidInput, match=message):
         gemm.quantize(*arguments)
+
+
+def test_quantize_takes_a_subclass_of_numpys_array():
+    values, _ = gemm.quantize(X.view(np.matrix))
+    assert np.array_equal(values, gemm.quantize(X)[0])
 
 
 def test_quantize_refuses_a_masked_array():

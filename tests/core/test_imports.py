@@ -164,6 +164,10 @@ def test_every_public_name_is_there_and_no_other():
         _ = gemm.matmull
 
 
+def test_a_public_module_needs_no_import_of_its_own():
+    assert "gemm.native" in loaded_by("import gemm; gemm.native.load_library")[0]
+
+
 def test_any_module_of_the_core_can_be_the_first_that_is_imported():
     script = """if True:
         import importlib, pkgutil, sys, gemm

@@ -50,6 +50,11 @@ def test_it_builds_exactly_the_kernels_of_every_number_of_rows(compiled, layer, 
     assert len(names) > 3
 
 
+def test_b_may_be_a_vector():
+    a, b, c = np.ones((3, 4)), np.ones(4), np.ones(3)
+    assert gemm.warm(a, b, c=c, out=c) == [gemm.plan(a, b, c=c, out=c).kernel]
+
+
 def test_a_refusal_comes_before_any_work():
     with pytest.raises(gemm.InvalidInput, match=r"takes a as \[M, K\]"):
         gemm.warm(np.ones((2, 3, 4)), np.ones((4, 2)))

@@ -312,6 +312,15 @@ def test_a_compiler_sees_experts_and_activations_that_are_packed_on_the_way():
     )
 
 
+@pytest.mark.slow
+def test_a_compiler_holds_a_list_of_offsets_to_the_rows_of_a_packed_factor():
+    x, w = gemm.pack(tensor(5, 40), "nvfp4"), gemm.pack(tensor(2, 6, 40), "nvfp4")
+    compiled = torch.compile(lambda ends: gemm.grouped_matmul(x, w.T, ends), backend="eager", fullgraph=True)
+    assert torch.equal(compiled([2, 5]), gemm.grouped_matmul(x, w.T, [2, 5]))
+    with pytest.raises(Exception, match="from 0 to M"):
+        compiled([2, 6])
+
+
 def test_a_compiler_asks_for_a_weight_that_is_a_tensor():
     with pytest.raises(Exception, match=r"with \.to\(device\)"):
         torch.compile(lambda x: gemm.matmul(x, W.T), backend="eager", fullgraph=True)(tensor(2, 8))

@@ -163,7 +163,7 @@ def find_backend(backend: str | Backend) -> Backend:
     if isinstance(backend, str):
         return registry().find(backend)
     if not hasattr(backend, "capabilities"):
-        raise InvalidInput(f"backend must be a name such as 'sm90', not {backend!r}")
+        raise InvalidInput(f"backend must be a name such as 'sm90', not {type(backend).__name__}")
     check_backend(backend)
     return backend
 

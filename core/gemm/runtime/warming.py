@@ -46,13 +46,11 @@ def warm(**arguments: Any) -> list[str]:
 def _with_rows(whole: Arrays, m: int, options: Options) -> Arrays:
     """The same arrays, with each that runs along M cut to m rows."""
     rows, operands = whole.operands["a"].layout.rows, dict(whole.operands)
-    result_has_columns = len(operands["b"].layout.shape) > 1
+    b_is_vector = len(operands["b"].layout.shape) == 1  # which leaves D and C with no axis of columns
     for role in (ALL_ROLES[name] for name in whole.operands if ALL_ROLES[name].spans("m")):
         step, _ = getattr(options, role.block, None) or (1, 1)
         shape = operands[role.name].layout.shape
-        ends_in_rows = (
-            len(shape) == 1 if role.kind == "scale" else role.name != "a" and not result_has_columns
-        )
+        ends_in_rows = len(shape) == 1 if role.kind == "scale" else b_is_vector and role.spans("n")
         axis = len(shape) - (1 if ends_in_rows else 2)
         if axis >= 0 and shape[axis] == -(-rows // step):
             operands[role.name] = _shortened(operands[role.name], axis, -(-m // step))
