@@ -14,12 +14,13 @@ from gemm.epilogue import Activation
 from gemm.errors import InvalidInput
 from gemm.runtime.problem import Problem
 from gemm.spec import Precision, Spec
-from gemm.verification.call import Call, Positions, Region
+from gemm.verification.call import Call
 from gemm.verification.data import checked_seed
 from gemm.verification.elements import Finding, examine
 from gemm.verification.groups import verify_groups
 from gemm.verification.packed import best, readings
 from gemm.verification.products import Sums, regions, sums
+from gemm.verification.region import Positions, Region
 from gemm.verification.screen import Screen
 from gemm.verification.verdict import BOUNDS, Bound, Verdict
 
@@ -29,6 +30,7 @@ _FULL_CHECK_WORK, _ELEMENT_WORK = 1 << 34, 512
 _SAMPLED_ROWS = 64
 #: This many of the most suspect rows go first, so that a wrong result fails soon.
 _PRIME_SUSPECTS = 256
+#: The most that an `Expectation` keeps of its products.
 _KEPT_BYTES = 1 << 30
 
 
@@ -69,15 +71,6 @@ def verify(
         seed: Chooses those rows, and the screen's weights.
         offsets: Makes it a check of `grouped_matmul`.
     """
-    arrays = {
-        "a": a,
-        "b": b,
-        "c": c,
-        "bias": bias,
-        "scale_a": scale_a,
-        "scale_b": scale_b,
-        "offsets": offsets,
-    }
 
     def verdict(call: Call) -> Verdict:
         if offsets is not None:
@@ -88,8 +81,9 @@ def verify(
             raise InvalidInput("the result has overwritten c; pass a copy of c that was made before the call")
         return _Checker(call, bound, every_element, seed, kept_bytes=0).check(result, problem)
 
+    arrays = {"a": a, "b": b, "c": c, "bias": bias, "scale_a": scale_a, "scale_b": scale_b}
     options = {"activation": activation, "out_dtype": out_dtype, "precision": precision}
-    return best(map(verdict, readings(**arrays, alpha=alpha, beta=beta, **options)))
+    return best(map(verdict, readings(**arrays, offsets=offsets, alpha=alpha, beta=beta, **options)))
 
 
 def verify_gradient(
@@ -98,13 +92,11 @@ def verify_gradient(
     """Whether `d` is right for a gate's gradient, as `Spec.z_in` defines it. The rest are `verify`'s."""
     calls = readings(a=a, b=b, **arguments, gate={"z_in": z_in})
     if arguments.get("offsets") is not None:
-        shared: dict[str, Any] = {
-            "bound": bound,
-            **{name: arguments.get(name) for name in ("activation", "precision")},
-        }
+        shared: dict[str, Any] = {name: arguments.get(name) for name in ("activation", "precision")}
 
         def of_group(d: Any, **own: Any) -> Verdict:
-            return (verify_gradient if "z_in" in own else verify)(d, **shared | own)
+            """The rows that are in no group come with no `z_in`, as a plain product."""
+            return (verify_gradient if "z_in" in own else verify)(d, bound=bound, **shared | own)
 
         return best(verify_groups(call, d, of_group) for call in calls)
     return best(

@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 from gemm.dtypes import DType
 from gemm.spec import Spec
 from gemm.verification import bounds, one_signed
-from gemm.verification.call import Call, Elements
+from gemm.verification.call import Call
 from gemm.verification.conversion import Floats, roundoff
+from gemm.verification.region import Elements
 from gemm.verification.steps import FP8_GROUP, fp32_step, short_step, split
 
 #: K may be dealt out to several lanes, some terms at a time, each with a sum of its own: (lanes, terms).
@@ -27,6 +28,8 @@ _FP8_DEALS = ((1, 1), *itertools.product((2, 3, 4, 8), (32, 64, 128)))
 
 #: How many of an accumulator's coarsest steps are tried. Finer ones lose too little to matter.
 _STEPS = 4
+#: The 13 bits of an fp32 that tf32 lacks.
+_BELOW_TF32 = 0x1FFF
 
 
 def allowances(call: Call, elements: Elements) -> Iterator[Floats]:
@@ -78,7 +81,7 @@ def _one_power_of_two(factors: Floats | float) -> NDArray[np.bool_]:
 
 
 def _is_tf32(values: Floats) -> NDArray[np.bool_]:
-    return np.asarray((values.astype(np.float32).view(np.uint32) & 0x1FFF == 0).all(-1))
+    return np.asarray((values.astype(np.float32).view(np.uint32) & _BELOW_TF32 == 0).all(-1))
 
 
 def _multiples(terms: Floats, step: Floats) -> NDArray[np.bool_]:
@@ -137,8 +140,9 @@ def _short_sums(spec: Spec, terms: Floats, leaders: Floats, scales: Floats) -> F
 def _cut_to_tf32(values: Floats, factors: Floats) -> Floats:
     """How far the sum of values · factors moves when the values are truncated, or rounded with either tie."""
     bits = values.astype(np.float32).view(np.uint32)
-    nudges = (0, 0x1000, 0xFFF + (bits >> 13 & 1))
-    cuts = (((bits + nudge) & 0xFFFFE000).view(np.float32) for nudge in nudges)
+    half, is_odd = (_BELOW_TF32 + 1) // 2, bits // (_BELOW_TF32 + 1) & 1
+    nudges = (0, half, half - 1 + is_odd)  # towards zero, ties away, and ties to even
+    cuts = (((bits + nudge) & ~np.uint32(_BELOW_TF32)).view(np.float32) for nudge in nudges)
     moved: Floats = np.max([np.abs(((cut - values) * factors).sum(-1)) for cut in cuts], 0)
     return moved
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from gemm.verification import bounds
-from gemm.verification.call import Call, Positions, Region
+from gemm.verification.call import Call
 from gemm.verification.conversion import Floats, empty_like, widen_tile
+from gemm.verification.region import Positions, Region
 from gemm.verification.tiling import Tile, boxes, in_parallel, spans, tiles
 from gemm.verification.verdict import Bound
 

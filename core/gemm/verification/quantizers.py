@@ -37,9 +37,8 @@ def jobs(backend: Backend, device: Device) -> Iterator[tuple[str, Quantization]]
     def packed(dtype: DType, layout: Layout, name: str) -> tuple[str, Quantization]:
         packing = Packing(parse_format(name), layout.rows, layout.columns)
         packing = packing.in_order(backend.plane_orders(packing, device))
-        return f"{dtype} {layout.shape} by {layout.strides} to {name}", packed_job(
-            Operand(dtype, layout), packing
-        )
+        job = packed_job(Operand(dtype, layout), packing)
+        return f"{dtype} {layout.shape} by {layout.strides} to {name}", job
 
     yield plain(DType.bf16, Layout.dense((37, 400)), (1, 128))
     for name in ("mxfp8", "mxfp4", "nvfp4"):
@@ -87,7 +86,7 @@ def difference(job: Quantization, kernel: Kernel, device: Device, x: NDArray[Any
     for buffer, image in zip(buffers, images, strict=True):
         device.upload(buffer.address, np.full_like(image, _FILL))
     scratch = device.allocate(kernel.scratch_bytes + 1)
-    d, scale_a, *_ = *(buffer.address + _MARGIN for buffer in buffers), 0
+    d, scale_a = buffers[0].address + _MARGIN, 0 if packing else buffers[1].address + _MARGIN
     kernel.run(Operands(address, 0, d, 0, 0, scale_a, 0, scratch.address, 1.0, 0.0), device.stream())
     for name, buffer, image in zip(expected, buffers, images, strict=True):
         device.download(buffer.address, found := np.empty_like(image))

@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 
 from gemm.dtypes import DType
 from gemm.verification import bounds
-from gemm.verification.call import Call, Region
+from gemm.verification.call import Call
 from gemm.verification.conversion import Floats, roundoff, smallest, widen_tile
 from gemm.verification.products import depths, panels, regions
+from gemm.verification.region import Region
 from gemm.verification.tiling import COLUMN_STEP, Tile, in_parallel, spans, tiles
 
 _GROUP = COLUMN_STEP

@@ -87,7 +87,8 @@ def _run_all(products: list[Example], builds: list[Future[_Built]]) -> Iterator[
                 obstacles.append(f"{product} is refused: {refusal}")
             continue
         except Exception as error:
-            detail = f"{product} raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            first_line = str(error).partition("\n")[0]
+            detail = f"{product} raised {type(error).__name__}: {first_line}"
             if isinstance(error, _ENVIRONMENT[step.stage]):
                 obstacles.append(detail)
                 continue
