@@ -142,6 +142,18 @@ def test_it_launches_in_the_callers_context_only_if_that_is_on_its_card(card, re
             assert {launch["context"] for launch in card.launches_of(run, operands(3), 0)} == {wanted}
 
 
+@pytest.mark.parametrize("stream", [0, 1, 2], ids=["null", "legacy", "per thread"])
+def test_a_caller_with_no_context_causes_no_driver_call_to_fail(card, repacking, stream):
+    entry, failed = repacking.native_entry(), c_int.in_dll(STAND_IN, "asked_without_context")
+    failed.value = 0
+    with current(0):
+        assert open_cuda("cuda:0").share(stream).card.sm_count == 132
+        assert ctypes.CFUNCTYPE(c_uint64, c_void_p, c_void_p)(entry.share)(entry.context, stream) == 0
+        for run in (repacking, natively(repacking)):
+            assert card.launches_of(run, operands(3), stream)
+    assert failed.value == 0
+
+
 def test_each_green_context_is_a_share_of_its_own(repacking):
     entry, whole = repacking.native_entry(), open_cuda("cuda:0")
     share, found = ctypes.CFUNCTYPE(c_uint64, c_void_p, c_void_p)(entry.share), {}

@@ -12,9 +12,12 @@ enum { success = 0, invalid_value = 1, invalid_context = 201, PRIMARY = 100, GRE
 
 int (*on_launch)(const void* config, void* function, void** arguments);
 int is_capturing;
+int asked_without_context;  // compute-sanitizer reports each such call as an error
 static __thread uintptr_t contexts[8];
 static __thread int depth;
 #define CURRENT contexts[depth]
+
+static int no_context(void) { return ++asked_without_context, invalid_context; }
 
 int cuInit(unsigned flags) { return success; }
 int cuDriverGetVersion(int* version) { return *version = 13000, success; }
@@ -36,14 +39,14 @@ int cuCtxGetCurrent(uintptr_t* context) { return *context = CURRENT, success; }
 int cuCtxPushCurrent_v2(uintptr_t context) { return contexts[++depth] = context, success; }
 int cuCtxPopCurrent_v2(uintptr_t* context) { return *context = contexts[depth--], success; }
 int cuCtxGetId(uintptr_t context, uint64_t* id) { return *id = context, success; }
-int cuCtxGetDevice(int* device) { return *device = CURRENT == PRIMARY + 1, CURRENT ? success : invalid_context; }
+int cuCtxGetDevice(int* device) { return *device = CURRENT == PRIMARY + 1, CURRENT ? success : no_context(); }
 int cuCtxGetDevResource(uintptr_t context, char* resource, int kind) {
   const int sm_count = context >= GREEN ? 16 : 132, at_sm_count = 96;
   return memcpy(resource + at_sm_count, &sm_count, sizeof sm_count), success;
 }
 
 int cuStreamGetCtx(uintptr_t stream, uintptr_t* context) {
-  return (*context = stream >= GREEN && stream < 2 * GREEN ? stream : CURRENT) ? success : invalid_context;
+  return (*context = stream >= GREEN && stream < 2 * GREEN ? stream : CURRENT) ? success : no_context();
 }
 int cuStreamCreate(uintptr_t* stream, unsigned flags) { return *stream = 3, success; }
 int cuStreamIsCapturing(void* stream, int* status) { return *status = is_capturing, success; }

@@ -19,7 +19,7 @@ from gemm.contract import Buffer, Operands, Roofline
 from gemm_kit import Address, Launch, Program
 from gemm_nvidia_common.card import Card, NvidiaDevice
 from gemm_nvidia_common.compiler import KERNELS, compile_cubin, idle_program
-from gemm_nvidia_common.cuda_launch import Launcher
+from gemm_nvidia_common.cuda_launch import LAST_NULL_STREAM, Launcher
 from gemm_nvidia_common.driver import call, driver, failure, seconds_between
 from gemm_nvidia_common.driver_structs import launch_config
 
@@ -102,7 +102,7 @@ class CudaDevice(NvidiaDevice):
 
     def share(self, stream: int) -> CudaDevice:
         """In a green context, this card with only that context's SMs."""
-        status, context = self._context_of(stream) if stream else self._current_context()  # which is quicker
+        status, context = self._context_of(stream) if stream > LAST_NULL_STREAM else self._current_context()
         if not status and int(context) == self.context:
             return self._whole
         if status or not int(context):
@@ -134,6 +134,12 @@ class CudaDevice(NvidiaDevice):
         return self._shares.setdefault((sm_count, *clusters.values()), share)
 
     def _is_on_card(self) -> bool:
+        """Whether the current context is on this card."""
+        status, context = self._current_context()
+        if status or not int(context):  # compute-sanitizer would report the failure of cuCtxGetDevice
+            return False
+        if int(context) == self.context:
+            return True
         status, card = driver().cuCtxGetDevice()
         return not status and int(card) == int(self.handle)
 

@@ -29,7 +29,7 @@ _MOST_ENCODED = 10_000
 #: Our newest nodes. There is room for several captures, or branches of one, to go on at once.
 _last_captured: deque[tuple[int, ...]] = deque(maxlen=16)
 #: The handles 0, CU_STREAM_LEGACY and CU_STREAM_PER_THREAD each stand for a stream of the current context.
-_LAST_NULL_STREAM = 2
+LAST_NULL_STREAM = 2
 
 
 class Launcher:
@@ -61,7 +61,7 @@ class Launcher:
 
         `operands` are the fields of `Operands`, and must not change afterwards.
         """
-        if stream > _LAST_NULL_STREAM and not has_context:
+        if stream > LAST_NULL_STREAM and not has_context:
             self(operands, stream)
             return
         try:

@@ -12,6 +12,8 @@ using gemm::Word;
 
 constexpr int most_bytes = 4096, most_arguments = 64;  // native_launch.py checks both
 constexpr int map_words = 16;
+// The handles 0, CU_STREAM_LEGACY and CU_STREAM_PER_THREAD each stand for a stream of the current context.
+constexpr uintptr_t last_null_stream = 2;
 
 // The driver's CUlaunchConfig.
 struct LaunchConfig {
@@ -137,7 +139,10 @@ extern "C" uint64_t gemm_share(const void* context, void* stream) {
   const Sequence& sequence = *static_cast<const Sequence*>(context);
   void* own = nullptr;
   unsigned long long id = 0;
-  if (sequence.driver->cuStreamGetCtx(stream, &own) || !own || own == sequence.primary_context) return 0;
+  // With no current context, asking for that of a null stream is an error to compute-sanitizer.
+  const bool is_null = reinterpret_cast<uintptr_t>(stream) <= last_null_stream;
+  const int status = is_null ? sequence.driver->cuCtxGetCurrent(&own) : sequence.driver->cuStreamGetCtx(stream, &own);
+  if (status || !own || own == sequence.primary_context) return 0;
   return sequence.driver->cuCtxGetId(own, &id) ? 0 : id + 1;
 }
 
