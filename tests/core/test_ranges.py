@@ -169,6 +169,16 @@ def test_quantize_refuses_fp64_that_is_all_below_fp32_and_lets_one_block_underfl
         restored(-1e-60, 0.0)
 
 
+@pytest.mark.slow
+def test_quantizing_fp64_compiles_with_dynamic_shapes():
+    torch = pytest.importorskip("torch")
+    compiled = torch.compile(lambda x: gemm.quantize(x)[0], backend="eager", fullgraph=True, dynamic=True)
+    x = torch.tensor([[896.0, -2.0], [1.0, 0.5]], dtype=torch.float64)
+    assert compiled(x).float().tolist() == [[448, -1], [448, 224]]
+    with pytest.raises(RuntimeError, match=r"up to 1\.5e\+41"):
+        compiled(x * 1e40)
+
+
 @pytest.mark.parametrize("library", ["numpy", "torch", "array_api_strict"])
 def test_wide_offsets_are_clamped_and_do_not_wrap(library):
     ends = pytest.importorskip(library).asarray(np.array([2**32 + 1, 1 - 2**32, 7]))

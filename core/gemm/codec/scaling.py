@@ -12,6 +12,13 @@ from gemm.dtypes import FP32, DType
 from gemm.errors import InvalidInput
 from gemm.formats import Block, block_counts
 
+#: Written ahead, since a compiler may make any number a symbol, which it cannot format.
+_OUT_OF_RANGE = {
+    target: "fp32 scales cannot restore x unless its largest magnitude is "
+    f"from {FP32.least:.2g} up to {LARGEST[target] * FP32.most:.2g}"
+    for target in (DType.e4m3, DType.e5m2)
+}
+
 
 def scaled(library: Any, x: Any, block: Block, target: DType, is_turned: bool = False) -> tuple[Any, Any]:
     """The values, which are column-major if `is_turned`, and the scales, in the order of `scales_lead`."""
@@ -47,7 +54,7 @@ def _by_rows(library: Any, x: Any, block: Block, target: DType) -> tuple[Any, An
     is_finite = library.isfinite(blocks)
     peaks = library.amax(library.where(is_finite, abs(blocks), 0), (-3, -1))
     if is_fp64:
-        _check_range(library, peaks, largest * FP32.most)
+        _check_range(library, peaks, target)
     # Given a number as the divisor, a library may multiply by its rounded reciprocal.
     scales = library.clip(peaks / library.full_like(peaks, largest), FP32.least, None)
     scales = _cast(library, scales, DType.fp32)
@@ -62,12 +69,10 @@ def _by_rows(library: Any, x: Any, block: Block, target: DType) -> tuple[Any, An
     return _row_major(library, values), scales
 
 
-def _check_range(library: Any, peaks: Any, most: float) -> None:
+def _check_range(library: Any, peaks: Any, target: DType) -> None:
     """One tiny block among ordinary ones merely underflows, so only the largest of all must be normal."""
+    most, message = LARGEST[target] * FP32.most, _OUT_OF_RANGE[target]
     fits = (peaks <= most).all() & ((peaks >= FP32.least).any() | (peaks == 0).all())
-    message = (
-        f"fp32 scales cannot restore x unless its largest magnitude is from {FP32.least:.2g} up to {most:.2g}"
-    )
     if library.__name__ == "torch" and library.compiler.is_compiling():
         library._assert_async(fits, message)
     elif not fits:
