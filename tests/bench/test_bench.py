@@ -226,6 +226,11 @@ def test_it_will_not_time_an_emulated_device(toys, command):
     assert "emulated time says nothing of speed" in result.err
 
 
+def test_an_absent_card_brings_no_advice_to_time_the_emulator(command):
+    error = command("bench", *SHAPE, "--backend", "sm100", "--device", "cuda:99").refusal
+    assert "emulator" not in error
+
+
 def test_a_missing_default_peer_is_a_remark_and_a_missing_named_one_an_error(toys, command):
     def absent(device):
         raise gemm.Unsupported("cuBLASLt was not found")

@@ -13,6 +13,7 @@ from gemm.contract import Backend, Device
 from gemm.plumbing.parallel import parallel_map
 from gemm.runtime.config import Fixed
 from gemm.runtime.dispatch import best_configs, check_declared
+from gemm.runtime.registry import find_backend, open_device
 from gemm.runtime.tuning import revision, tuned_config
 from gemm.spec import INT32_TERMS, Spec
 from gemm_tools.bench.case import Case
@@ -72,7 +73,11 @@ class Entrant:
 
 def timed_placement(backend: str | None, device: str | None, cases: Sequence[Case]) -> Placement:
     """Where to measure: on the best device, with its best backend that takes any case. Never the emulator."""
-    found = [place(backend, device)] if backend else placements(device)
+    if backend and device:  # if that device is absent, `place` would advise the emulator
+        named = find_backend(backend)
+        found = [Placement(named, open_device(named, device))]
+    else:
+        found = [place(backend)] if backend else placements(device)
     rivals = [one for one in found if one.device.name == found[0].device.name]
     placement = next((one for one in rivals if len(rivals) > 1 and _takes_any(one, cases)), found[0])
     if placement.device.emulated:
