@@ -182,6 +182,8 @@ class Case:
             raise InvalidInput("a case with routing=sort has a dtype of int32 or int64")
         if self.routing not in ("", "sort") and self.n * self.dtype.itemsize % 16:
             raise InvalidInput("a case that routes rows needs each to be a whole number of 16 bytes")
+        if self.procedure == "tall" and not self.m * self.n * self.k:
+            raise InvalidInput("a case with procedure=tall has no size of 0")
         if self.z and self.procedure != "once":
             raise InvalidInput("a case with z needs procedure=once")
         if self.separate_up and self.procedure == "invariance":

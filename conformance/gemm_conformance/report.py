@@ -24,7 +24,7 @@ def summary(certificate: Certificate) -> str:
     parts = [
         f"{subject.backend} on {subject.device} ({subject.device_description}), level {certificate.level}",
         table(rows, right=range(2, 6)),
-        _reasons(certificate.outcomes),
+        _reasons(certificate),
         *(failure_text(outcome, subject) for outcome in certificate.smallest.values()),
         _conclusion(certificate),
     ]
@@ -42,16 +42,18 @@ def failure_text(outcome: Outcome, subject: Subject) -> str:
     return f"FAILED {case.clause}: {CLAUSES[case.clause]}\n" + textwrap.indent("\n".join(lines), "  ")
 
 
-def _reasons(outcomes: list[Outcome]) -> str:
+def _reasons(certificate: Certificate) -> str:
     """The commonest reasons for not running a case. Those that differ only in their numbers count as one."""
     groups = collections.defaultdict(list)
-    for outcome in outcomes:
+    for outcome in certificate.outcomes:
         if outcome.status in ("refused", "skipped"):
             groups[outcome.status, re.sub(r"-?\d[\d,]*", "", outcome.detail)].append(outcome)
     ranked = sorted(groups.values(), key=len, reverse=True)
     lines = [f"{len(group)} {group[0].status}: {group[0].detail}" for group in ranked[:_MOST_REASONS]]
     if rest := sum(map(len, ranked[_MOST_REASONS:])):
         lines.append(f"{rest} for other reasons, which --report and --json list")
+    if empty := [name for name, outcomes in certificate.clauses.items() if not outcomes]:
+        lines.append(f"no case applies to this backend at this level: {', '.join(empty)}")
     return "\n".join(lines)
 
 

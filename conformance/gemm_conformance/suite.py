@@ -92,9 +92,15 @@ class Suite:
 
     def rerun(self, case: Case) -> Certificate:
         """Run one case, as it is given."""
-        if case.variant and case.variant not in self.subject.variants:
-            known = ", ".join(self.subject.variants) or "none"
-            raise InvalidInput(f"{self.subject.backend} has no variant {case.variant!r}; it has {known}")
+        for name in (case.variant, case.reaches):
+            if name and name not in self.subject.variants:
+                known = ", ".join(self.subject.variants) or "none"
+                raise InvalidInput(f"{self.subject.backend} has no variant {name!r}; it has {known}")
+        self._worker(0).send(tasks.check_names, self.target, case)
+        try:
+            self._worker(0).receive(_START_SECONDS)
+        except Failure:  # running the case meets the same crash, and reports it
+            self._retire(0)
         with contextlib.suppress(Unsupported):  # a case that is no product is bad input, not a failure
             gemm.plan(**phantoms(case, place("reference").device), **options(case), backend="reference")
         [outcome] = self.run([case])

@@ -13,7 +13,9 @@ from importlib.metadata import entry_points
 import gemm
 from gemm.cli.kit import Placement, place
 from gemm.contract import Backend, Device, Evidence
+from gemm.runtime.config import fixed_fields, typed_fields
 from gemm.verification.example import variants_on
+from gemm_conformance import quantizers
 from gemm_conformance.case import Case
 from gemm_conformance.catalogue import catalogue
 from gemm_conformance.catalogue.scope import Scope
@@ -53,6 +55,15 @@ def warm_up(target: Target) -> Iterator[None]:
 def list_cases(target: Target, level: Level) -> Iterator[tuple[list[Case], list[Outcome]]]:
     placement = _placed(target)
     yield catalogue(placement.backend, placement.device, level)
+
+
+def check_names(target: Target, case: Case) -> Iterator[None]:
+    """A field or an example that was mistyped in a case is bad input, and no fault of the backend."""
+    placement = _placed(target)
+    typed_fields(fixed_fields(case.config), placement.backend)
+    if case.procedure == "quantize":
+        quantizers.job_of(case, placement.backend, placement.device)
+    yield None
 
 
 def examine_all(target: Target, cases: Sequence[Case], threads: int) -> Iterator[Outcome]:

@@ -12,6 +12,8 @@ from gemm_reference import Reference
 
 pytestmark = pytest.mark.usefixtures("suspects")
 
+ONE_CASE = ["--backend", "reference", "--case"]
+
 
 def pytest_run(folder, site, *words):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(site), *sys.path])}
@@ -27,6 +29,7 @@ def test_a_backend_conforms_and_its_certificate_names_the_evidence(command, tmp_
     status, text, _ = command("conform", "--backend", backend.name, "--report", tmp_path / "c.json")
     assert status == 0, text
     assert f"{backend.name} conforms" in text
+    assert "limits" in text.partition("no case applies to this backend at this level: ")[2].splitlines()[0]
     certificate = json.loads((tmp_path / "c.json").read_text())
     expected = {"version": 1, "passed": True, "complete": True, "backend": backend.name, "level": "quick"}
     expected |= {"device": "cpu", "evidence": "hardware", "source_hash": backend.fingerprint()}
@@ -99,8 +102,12 @@ def test_processes_race_for_one_cache_and_each_result_is_checked(command):
         (["--backend", "reference", "--timeout", "nan"], "positive number"),
         (["--backend", "reference", "--report", "no/such/folder.json"], "there is no folder"),
         (["--backend", "reference", "--case", "m=1"], "lacks clause, n, k, dtype"),
-        (["--backend", "reference", "--case", "clause=exact m=1 n=1 k=1 dtype=bf16 variant=x"], "no variant"),
-        (["--backend", "reference", "--case", "clause=exact m=1 n=1 k=1 dtype=int8 bias=true"], "floating"),
+        ([*ONE_CASE, "clause=exact m=1 n=1 k=1 dtype=bf16 variant=x"], "no variant 'x'"),
+        ([*ONE_CASE, "clause=exact m=1 n=1 k=1 dtype=bf16 reaches=x"], "no variant 'x'"),
+        ([*ONE_CASE, "clause=exact m=1 n=1 k=1 dtype=bf16 config=x=1"], "no config field 'x'"),
+        ([*ONE_CASE, "clause=exact m=1 n=1 k=1 dtype=int8 bias=true"], "floating"),
+        ([*ONE_CASE, "clause=limits m=0 n=1 k=1 dtype=bf16 procedure=tall"], "no size of 0"),
+        ([*ONE_CASE, "clause=quantizers m=1 n=1 k=1 dtype=bf16 procedure=quantize about=x"], "called 'x'"),
     ],
 )
 def test_bad_input_is_named_and_gives_status_2(command, options, cause):
