@@ -1,25 +1,28 @@
 """gemm's untuned choice against cuBLASLt's best of 16, with a kernel between, in about a minute.
 
-    python benchmarks/quick_race.py suite
-    python benchmarks/quick_race.py random SEED
+    python benchmarks/quick_race.py
+    python benchmarks/quick_race.py --random SEED
 
 The first races the default suite's plain products. The second draws 100 in bf16, with M, N and K from 64 to
 16,384, uniform in their logarithms. A third of those each have sizes that are multiples of 64, of 8 and of 1,
 and a third each have the layouts rc, rr and cr.
 """
 
+import argparse
+import datetime
+import importlib.metadata
 import itertools
 import multiprocessing
 import random
-import statistics
-import sys
+from pathlib import Path
 
-import torch
 from arena import Arena
 
-from gemm_nvidia_common import compile_cubin
+from gemm_nvidia_common import compile_cubin, open_cuda
 from gemm_nvidia_sm90 import Sm90
 from gemm_tools.bench.case import Case
+from gemm_tools.bench.report import summary_text, title
+from gemm_tools.bench.results import Results, Row, Timing
 from gemm_tools.bench.suite import DEFAULT_SUITE, read_suite
 
 ROUNDS, RECORDING_SECONDS = 9, 2e-3
@@ -49,30 +52,45 @@ def compile_ahead(case):
             compile_cubin(launch.program)
 
 
+def raced(case):
+    arena = Arena(case)
+    plan = arena.plan("sm90")
+    ours, *peers = arena.microseconds([plan, *arena.peers()], ROUNDS, RECORDING_SECONDS)
+    print(f"{case.shape:20}{case.layout}{ours:9.1f} µs{min(peers) / ours:7.3f}  {plan.kernel}", flush=True)
+    return Row(case, Timing(plan.kernel, "", (ours / 1e6,)), Timing("cuBLASLt", "", (min(peers) / 1e6,)))
+
+
+def results_of(cases):
+    device = open_cuda("cuda:0")
+    return Results(
+        backend="sm90",
+        against="cublas",
+        device=device.name,
+        card=device.description,
+        driver=device.driver,
+        gemm_version=importlib.metadata.version("gemm"),
+        date=datetime.date.today().isoformat(),
+        config="",
+        tuned=False,
+        race="interleaved",
+        rounds=ROUNDS,
+        rows=tuple(map(raced, cases)),
+    )
+
+
 def main() -> None:
-    match sys.argv[1:]:
-        case ["suite"]:
-            cases = suite()
-        case ["random", seed] if seed.isdecimal():
-            cases = list(drawn(int(seed)))
-        case _:
-            raise SystemExit(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--random", type=int, metavar="SEED")
+    parser.add_argument("--out", type=Path, help="store the results, for `gemm bench --from`")
+    options = parser.parse_args()
+    cases = suite() if options.random is None else list(drawn(options.random))
     with multiprocessing.get_context("fork").Pool() as pool:  # before CUDA starts
         pool.map(compile_ahead, cases, 1)
-    print(torch.cuda.get_device_name())
-    ratios = {}
-    for case in cases:
-        arena = Arena(case)
-        plan = arena.plan("sm90")
-        ours, *peers = arena.microseconds([plan, *arena.peers()], ROUNDS, RECORDING_SECONDS)
-        ratios[case] = min(peers) / ours
-        print(f"{case.shape:20}{case.layout}{ours:9.1f} µs{ratios[case]:7.3f}  {plan.kernel}", flush=True)
-    for group in (*dict.fromkeys(case.group for case in cases), "all"):
-        found = [ratio for case, ratio in ratios.items() if group in (case.group, "all")]
-        print(
-            f"{group}: the geometric mean of {len(found)} is {statistics.geometric_mean(found):.3f}, "
-            f"the least {min(found):.3f}, and {sum(ratio < POOR for ratio in found)} are below {POOR}"
-        )
+    results = results_of(cases)
+    print(title(results), summary_text(results), sep="\n")
+    print(f"{sum(row.ratio < POOR for row in results.rows)} shapes are below {POOR}.")
+    if options.out:
+        options.out.write_text(results.to_json(), "utf-8")
 
 
 if __name__ == "__main__":

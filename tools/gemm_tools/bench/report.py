@@ -120,13 +120,13 @@ def _closing(results: Results) -> list[str]:
     lines, overall = [], results.overall[0]
     if overall.worst_case:
         group, shape, kind = case_names(overall.worst_case)
-        noise = [row.noise for row in results.rows if row.ratio and row.noise is not None] or [0]
-        usual, most = statistics.median(noise), max(noise)
         lines += [
             f"A ratio is speed over that of {results.against}'s best configuration: above 1 is faster.",
             f"The worst shape is {shape} ({group}, {kind}), at {_ratio(overall.worst_ratio)}.",
-            f"Against itself, the peer differed by {usual:.1%} (at most {most:.1%}).",
         ]
+    if noise := [row.noise for row in results.rows if row.ratio and row.noise is not None]:
+        usual, most = statistics.median(noise), max(noise)
+        lines.append(f"Against itself, the peer differed by {usual:.1%} (at most {most:.1%}).")
     if overall.counted and results.race == "interleaved":
         lines.append("Each time includes that of the small kernel.")
     if refused := sum(row.ours is None and not row.failures for row in results.rows):
