@@ -27,6 +27,7 @@ class Tiling(NamedTuple):
 
 
 def catalogue_for(traits: Traits, load: Load = "tma") -> tuple[Tiling, ...]:
+    """Loads by threads and promoted FP8 have tables of their own. The rest go by their operands' orders."""
     if load != "tma":
         return _PAIR if load == "pair" else _ELEMENT
     if traits.promoted:
@@ -168,31 +169,35 @@ _MN_MAJOR = (
 _PROMOTED = (
     *_tilings(64, [64], parts=TO_FILL),
     *_tilings(64, [64, 80, 128, 192]),
-    *_tilings(128, [64, 80, 104, 128]),
+    *_tilings(128, [64, 80, 96, 128]),
+    *_tilings(128, [64], cluster_n=4),
+    *_tilings(128, [64], cluster_m=4, cluster_n=2),
     *_tilings(128, [128], parts=TO_FILL),
+    *_tilings(192, [96]),
     *_tilings(256, [128]),
     *_tilings(64, [8, 32], swap=True),
     *_tilings(128, [72], swap=True),
-    *_tilings(192, [96], swap=True),
-    *_tilings(64, [64, 96, 160], split=8),
-    *_tilings(64, [64, 96], cluster_n=2, split=4),
-    *_tilings(64, [128], split=3),
-    *_tilings(64, [144], cluster_m=2, split=4),
+    *_tilings(256, [32, 96], swap=True),
+    *_tilings(64, [32, 64, 96], split=8),
+    *_tilings(64, [64], cluster_n=2, split=3),
+    *_tilings(64, [64], cluster_n=4, split=2),
+    *_tilings(64, [64], cluster_m=2, split=4),
+    *_tilings(64, [80], cluster_m=2, cluster_n=2, split=2),
     *_tilings(128, [64], cluster_n=2, split=2),
-    *_tilings(128, [128], split=2),
-    *_tilings(128, [128], cluster_n=4, split=2),
-    *_tilings(192, [64], cluster_n=4, split=2),
-    *_tilings(64, [8, 32], swap=True, split=8),
-    *_tilings(64, [16], swap=True, split=2),
-    *_tilings(64, [16, 40], swap=True, split=3),
-    *_tilings(64, [16, 88], swap=True, split=4),
+    *_tilings(64, [8, 24], swap=True, split=4),
+    *_tilings(64, [16], swap=True, split=3),
+    *_tilings(64, [16], swap=True, split=8),
+    *_tilings(64, [96], swap=True, cluster_n=2, split=4),
     *_tilings(128, [80], swap=True, cluster_m=2, split=4),
-    *_tilings(128, [112, 128, 144, 152, 160, 192], persistent=True),
-    *_tilings(192, [80], persistent=True),
-    *_tilings(256, [112], cluster_n=2, persistent=True),
+    *_tilings(128, [96], swap=True, cluster_m=2, cluster_n=2, split=2),
+    *_tilings(128, [128, 160, 192], persistent=True),
+    *_tilings(128, [192], persistent=True, stream_k=TO_FILL),
+    *_tilings(192, [64], persistent=True),
+    *_tilings(256, [112, 128], cluster_n=2, persistent=True),
     *_tilings(256, [128], persistent=True),
-    *_tilings(128, [136, 176, 200], swap=True, persistent=True),
-    *_tilings(256, [80, 120], swap=True, persistent=True),
+    *_tilings(128, [136, 152, 176, 200], swap=True, persistent=True),
+    *_tilings(192, [88], swap=True, persistent=True),
+    *_tilings(256, [80], swap=True, persistent=True),
 )
 _PAIR = (
     *_tilings(64, [64], parts=TO_FILL),

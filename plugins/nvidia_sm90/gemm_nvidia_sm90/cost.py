@@ -36,12 +36,16 @@ class Rates:
     spare_power: float = 0.242
     #: The cycles between one slab's wgmmas and the next's. Promoted ones also wait for their additions.
     gap: float = 6.25
-    promotion: float = 235.0
-    #: The further cycles for each column of a strip, if each has a scale of its own.
-    column_scales: float = 1.14
+    promotion: float = 111.0
+    #: The further cycles for each block scale of a strip's columns, and if the wgmmas wait for the scales.
+    column_scale: float = 4.58
+    late_scales: float = 24.3
+    #: The share that the loop takes longer if a tile's rows have block scales and nearly all lie beyond M.
+    missing_rows: float = 0.365
     #: Bytes in a µs through an SM's shared memory.
     shared: float = 305e3
-    #: TMA's time for one row of a box, with more if that crosses a cache line, and more if it splits sectors.
+    #: TMA's time for one row of a box, which is what one instruction copies. A row takes longer if it
+    #: crosses a cache line, and longer again if it splits sectors.
     row: float = 0.000709
     crossing: float = 0.00159
     splitting: float = 0.00109
@@ -60,8 +64,8 @@ class Rates:
     #: The share of a GPC's repeated loads that it merges, with no cluster and with one.
     merged: float = 0.777
     merged_in_clusters: float = 0.179
-    #: The share of DRAM's peak that is reached. Its time grows by `idle` of the share of idle SMs, and by
-    #: `contention` of L2's time.
+    #: DRAM's rate, as a multiple of the data sheet's. Its time grows by `idle` of the share of idle SMs, and
+    #: by `contention` of L2's time.
     dram: float = 1.08
     idle: float = 0.156
     contention: float = 0.517
@@ -101,44 +105,53 @@ class Rates:
 RATES = Rates()
 
 
-def estimate(t: Kernels, work: Work, sm_count: int, dram_peak: Any, rates: Rates = RATES) -> Array:
+def estimate(kernels: Kernels, work: Work, sm_count: int, dram_peak: Any, rates: Rates = RATES) -> Array:
     """In µs."""
-    mainloop = _mainloop(t, work, sm_count, dram_peak, rates)
-    times: Array = _start(t, work, rates) + mainloop + _tile_ends(t, work, rates) + _sums(t, work, rates)
-    return times
-
-
-def _start(t: Kernels, work: Work, rates: Rates) -> Array:
+    mainloop = _mainloop(kernels, work, sm_count, dram_peak, rates)
     times: Array = (
-        rates.launch
-        + rates.block * np.minimum(work.clusters, t.resident) * t.cluster_blocks
-        + rates.consumers * (t.tile_m > MMA_ROWS)
-        + rates.cluster * (t.cluster_blocks > 1)
-        + rates.loaders * t.loader_groups
-        + (work.repacked_bytes > 0) * rates.repack
-        + work.repacked_bytes / rates.repacked
-        + np.where(t.persistent, rates.persistence, rates.wave * (work.waves - 1))
+        _start(kernels, work, rates)
+        + mainloop
+        + _tile_ends(kernels, work, rates)
+        + _sums(kernels, work, rates)
     )
     return times
 
 
-def _mainloop(t: Kernels, work: Work, sm_count: int, dram_peak: Any, rates: Rates) -> Array:
+def _start(kernels: Kernels, work: Work, rates: Rates) -> Array:
+    times: Array = (
+        rates.launch
+        + rates.block * np.minimum(work.clusters, kernels.resident) * kernels.cluster_blocks
+        + rates.consumers * (kernels.tile_m > MMA_ROWS)
+        + rates.cluster * (kernels.cluster_blocks > 1)
+        + rates.loaders * kernels.loader_groups
+        + (work.repacked_bytes > 0) * rates.repack
+        + work.repacked_bytes / rates.repacked
+        + np.where(kernels.persistent, rates.persistence, rates.wave * (work.waves - 1))
+    )
+    return times
+
+
+def _mainloop(kernels: Kernels, work: Work, sm_count: int, dram_peak: Any, rates: Rates) -> Array:
     # The blocks that load a slab at the same time, on average.
-    busy = work.clusters * t.cluster_blocks * work.tile_slabs / work.slabs
+    busy = work.clusters * kernels.cluster_blocks * work.tile_slabs / work.slabs
     idle = 1 - busy / sm_count
     # A K-major box is cut short at the edge of its matrix.
-    a_lines = np.where(t.a_k_major, np.minimum(t.a_lines, work.m * t.cluster_n), t.a_lines)
-    b_lines = np.where(t.b_k_major, np.minimum(t.b_lines, work.n * t.cluster_m), t.b_lines)
+    a_lines = np.where(
+        kernels.a_k_major, np.minimum(kernels.a_lines, work.m * kernels.cluster_n), kernels.a_lines
+    )
+    b_lines = np.where(
+        kernels.b_k_major, np.minimum(kernels.b_lines, work.n * kernels.cluster_m), kernels.b_lines
+    )
 
     # Each resource's time for one slab.
-    tensor = _slab_cycles(t, rates) / rates.clock * (1 - rates.spare_power * idle)
-    read = t.passes * t.tile_m / MMA_ROWS * (MMA_ROWS + t.tile_n)
+    tensor = _slab_cycles(kernels, rates) / rates.clock * (1 - rates.spare_power * idle)
+    read = kernels.passes * kernels.tile_m / MMA_ROWS * (MMA_ROWS + kernels.tile_n)
     shared = (read + a_lines + b_lines) * (SWIZZLE_BYTES / rates.shared)
-    loads = a_lines / t.cluster_n * _row_time(t, work.a_alignment, rates)
-    loads += b_lines / t.cluster_m * _row_time(t, work.b_alignment, rates)
-    ring = rates.latency / ((t.stages - 1) * t.step_slabs)
-    ring = np.where(t.loads_elements, rates.element_step / np.maximum(t.loader_groups, 1), ring)
-    l2 = busy * _lines_from_l2(t, work, a_lines, b_lines, rates) * (SWIZZLE_BYTES / rates.l2)
+    loads = a_lines / kernels.cluster_n * _row_time(kernels, work.a_alignment, rates)
+    loads += b_lines / kernels.cluster_m * _row_time(kernels, work.b_alignment, rates)
+    ring = rates.latency / ((kernels.stages - 1) * kernels.step_slabs)
+    ring = np.where(kernels.loads_elements, rates.element_step / np.maximum(kernels.loader_groups, 1), ring)
+    l2 = busy * _lines_from_l2(kernels, work, a_lines, b_lines, rates) * (SWIZZLE_BYTES / rates.l2)
     kept = work.repacked_bytes / (1 + (work.repacked_bytes / rates.kept) ** 2)
     dram = (
         (np.maximum(work.read_bytes - kept, 0) + rates.written * work.written_bytes)
@@ -148,64 +161,77 @@ def _mainloop(t: Kernels, work: Work, sm_count: int, dram_peak: Any, rates: Rate
     dram = dram * (1 + rates.idle * idle) + rates.contention * l2
 
     resources = np.array(np.broadcast_arrays(tensor, shared, loads, ring, l2, dram))
-    times: Array = work.slabs * (resources**rates.sharpness).sum(0) ** (1 / rates.sharpness)
+    slab = (resources**rates.sharpness).sum(0) ** (1 / rates.sharpness)
+    present = np.where(kernels.swap, work.n / kernels.tile_n, work.m / kernels.tile_m)
+    missing = kernels.has_row_scales * np.maximum(1 - present, 0)
+    times: Array = work.slabs * slab * (1 + rates.missing_rows * missing**2)
     return times
 
 
-def _slab_cycles(t: Kernels, rates: Rates) -> Array:
+def _slab_cycles(kernels: Kernels, rates: Rates) -> Array:
     """A wgmma takes N / 2 cycles, unless reading its operands from shared memory takes longer."""
-    strip = t.passes * np.maximum(2 * t.tile_n, MMA_ROWS + t.tile_n)
-    strip = strip + rates.column_scales * t.has_column_scales * t.tile_n
-    unbroken = t.tile_m / MMA_ROWS * (strip + rates.gap)
-    cycles: Array = np.maximum(unbroken, t.promoted * t.strips * (strip + rates.promotion))
+    strip = kernels.passes * np.maximum(2 * kernels.tile_n, MMA_ROWS + kernels.tile_n)
+    strip = strip + rates.column_scale * kernels.column_scales + rates.late_scales * kernels.reads_scales_late
+    unbroken = kernels.tile_m / MMA_ROWS * (strip + rates.gap)
+    alone = kernels.strips * (strip + rates.promotion)
+    cycles: Array = np.maximum(unbroken, kernels.promoted * alone)
     return cycles
 
 
-def _row_time(t: Kernels, alignment: Array, rates: Rates) -> Array:
-    crossing = 1 - alignment / LINE_BYTES
-    by_tma = rates.row + rates.crossing * crossing + rates.splitting * (alignment < SECTOR_BYTES)
-    by_threads = np.where(t.loads_elements, rates.element_row, rates.pair_row)
-    return np.where(t.loader_groups, by_threads, by_tma)
+def _row_time(kernels: Kernels, alignment: Array, rates: Rates) -> Array:
+    by_tma = rates.row + _misalignment(alignment, rates.crossing, rates.splitting)
+    by_threads = np.where(kernels.loads_elements, rates.element_row, rates.pair_row)
+    return np.where(kernels.loader_groups, by_threads, by_tma)
 
 
-def _lines_from_l2(t: Kernels, work: Work, a_lines: Array, b_lines: Array, rates: Rates) -> Array:
+def _misalignment(alignment: Array, crossing: float, splitting: float) -> Array:
+    """A row's mean excess, given that of one which crosses a cache line and of one that splits sectors."""
+    excess: Array = crossing * (1 - alignment / LINE_BYTES) + splitting * (alignment < SECTOR_BYTES)
+    return excess
+
+
+def _lines_from_l2(kernels: Kernels, work: Work, a_lines: Array, b_lines: Array, rates: Rates) -> Array:
     """For each block. A panel is shared by multicast, or else with the neighbours that `order.py` gives."""
-    merged = np.where(t.cluster_blocks == 1, rates.merged, rates.merged_in_clusters)
-    square = np.sqrt(SHARING_BLOCKS * t.tile_n / t.tile_m)
+    merged = np.where(kernels.cluster_blocks == 1, rates.merged, rates.merged_in_clusters)
+    square = np.sqrt(SHARING_BLOCKS * kernels.tile_n / kernels.tile_m)
     high = np.minimum(np.maximum(square, SHARING_BLOCKS / work.columns), work.rows)
     wide = np.minimum(SHARING_BLOCKS / high, work.columns)
 
     def fetched(lines: Array, receivers: Array, neighbours: Array, alignment: Array) -> Array:
         share = np.where(receivers > 1, 1 / receivers, 1 - merged + merged / neighbours)
-        excess = rates.l2_crossing * (1 - alignment / LINE_BYTES) + rates.l2_splitting * (
-            alignment < SECTOR_BYTES
-        )
+        excess = _misalignment(alignment, rates.l2_crossing, rates.l2_splitting)
         count: Array = lines * share * (1 + excess)
         return count
 
-    of_a = fetched(a_lines, t.cluster_n, wide, work.a_alignment)
-    both: Array = of_a + fetched(b_lines, t.cluster_m, high, work.b_alignment)
+    of_a = fetched(a_lines, kernels.cluster_n, wide, work.a_alignment)
+    both: Array = of_a + fetched(b_lines, kernels.cluster_m, high, work.b_alignment)
     return both
 
 
-def _tile_ends(t: Kernels, work: Work, rates: Rates) -> Array:
+def _tile_ends(kernels: Kernels, work: Work, rates: Rates) -> Array:
     """The last tile's output is written in the open, and so is whatever an earlier one cannot hold."""
-    elements = np.minimum(t.tile_m, work.m) * np.minimum(t.tile_n, work.n) / t.split
-    is_ragged = t.tile_n * t.output_bytes % LINE_BYTES > 0
-    store = elements * np.where(work.parts > 1, SUM_BYTES, t.output_bytes)
-    store *= 1 + np.where(t.transposes, rates.transposing, rates.ragged * is_ragged)
-    store *= 1 + rates.vector_store * t.stores_vectors
-    store /= np.where(t.stores_directly, rates.direct_store, rates.staged_store)
+    elements = np.minimum(kernels.tile_m, work.m) * np.minimum(kernels.tile_n, work.n) / kernels.split
+    is_ragged = kernels.tile_n * kernels.output_bytes % LINE_BYTES > 0
+    store = elements * np.where(work.parts > 1, SUM_BYTES, kernels.output_bytes)
+    store *= 1 + np.where(kernels.transposes, rates.transposing, rates.ragged * is_ragged)
+    store *= 1 + rates.vector_store * kernels.stores_vectors
+    store /= np.where(kernels.stores_directly, rates.direct_store, rates.staged_store)
     # Several consumers take turns, so that one rounds its sums while another multiplies.
-    rounding = rates.rounding * t.strips * t.tile_n / t.split * np.where(t.tile_m > MMA_ROWS, 1, work.waves)
-    times: Array = work.waves * rates.tile + rounding + store * (1 + (work.waves - 1) * t.unheld)
+    rounding = (
+        rates.rounding
+        * kernels.strips
+        * kernels.tile_n
+        / kernels.split
+        * np.where(kernels.tile_m > MMA_ROWS, 1, work.waves)
+    )
+    times: Array = work.waves * rates.tile + rounding + store * (1 + (work.waves - 1) * kernels.unheld)
     return times
 
 
-def _sums(t: Kernels, work: Work, rates: Rates) -> Array:
+def _sums(kernels: Kernels, work: Work, rates: Rates) -> Array:
     """Adding up ranges of K: in a cluster, in a second launch, or in pieces."""
-    tile_bytes = t.tile_m * t.tile_n * SUM_BYTES
-    in_cluster = work.waves * tile_bytes * (1 - 1 / t.split) / rates.exchange
+    tile_bytes = kernels.tile_m * kernels.tile_n * SUM_BYTES
+    in_cluster = work.waves * tile_bytes * (1 - 1 / kernels.split) / rates.exchange
     finish = rates.finish + work.parts * work.m * work.n * (SUM_BYTES / rates.partials)
     pieces = rates.pieces + work.pieces * tile_bytes / rates.piece_bytes
     times: Array = in_cluster + (work.parts > 1) * finish + (work.pieces > 1) * pieces

@@ -129,15 +129,19 @@ def _depth(geometry: Geometry, given: Fields) -> Fields:
 
 
 def _staging(geometry: Geometry, given: Fields) -> Fields:
-    """Two buffers, unless the second would cost the ring its fourth stage. A tile holds all that it can."""
+    """Two buffers, unless the second would cost the ring its fourth stage. A tile holds all that it can.
+
+    But beside block scales, the test for a held slice slows every step by a tenth or more.
+    """
     if geometry.config.store == "direct":
         return {}
     single, double = (_with(geometry, buffers=count).most_stages for count in (1, 2))
     can_hold = max(0, _with(geometry, held=1).spare_registers // SLICE_REGISTERS + 1)
     least_stages = 3 if geometry.traits.can_load_saved else 4  # loading `z_in` takes two buffers
+    holds = geometry.config.persistent and not any(geometry.traits.blocks)
     return {
         "buffers": 1 if double < min(least_stages, single) or geometry.slices == 1 else 2,
-        "held": min(geometry.slices, can_hold) if geometry.config.persistent else 0,
+        "held": min(geometry.slices, can_hold) if holds else 0,
     }
 
 

@@ -22,6 +22,8 @@ Array = NDArray[Any]
 LINE_BYTES, SECTOR_BYTES = 128, 32
 #: Leaving a piece of a tile in scratch memory takes about as long as this many slabs.
 _PIECE_SLABS = 8
+#: So many threads share a row of a strip.
+_LANES_ACROSS = 4
 
 
 class Sizes(NamedTuple):
@@ -92,7 +94,11 @@ class Kernels(NamedTuple):
     #: Each consumer's.
     strips: Array
     promoted: Array
-    has_column_scales: Array
+    #: The block scales that a thread reads for a strip's columns, and whether the wgmmas wait for them.
+    column_scales: Array
+    reads_scales_late: Array
+    #: Whether each row of the caller's A has block scales of its own.
+    has_row_scales: Array
     stores_directly: Array
     stores_vectors: Array
     transposes: Array
@@ -107,7 +113,7 @@ class Kernels(NamedTuple):
 
 def _facts(geometry: Geometry, device: NvidiaDevice) -> dict[str, float]:
     """One kernel's element of each field of `Kernels`, apart from those of its tiling."""
-    config, traits = geometry.config, geometry.traits
+    config, traits, run = geometry.config, geometry.traits, geometry.scale_runs[1]
     return {
         "cluster_blocks": geometry.cluster_blocks,
         "resident": device.resident_clusters(geometry.cluster_blocks, 1),
@@ -127,7 +133,9 @@ def _facts(geometry: Geometry, device: NvidiaDevice) -> dict[str, float]:
         "output_bytes": traits.output.itemsize * traits.outputs / traits.halves,
         "strips": geometry.strips,
         "promoted": traits.promoted,
-        "has_column_scales": geometry.scale_runs[1] == 1,
+        "column_scales": run and config.tile_n / max(run, _LANES_ACROSS),
+        "reads_scales_late": any(traits.blocks) and not geometry.reads_scales_ahead,
+        "has_row_scales": geometry.scale_runs[config.swap] == 1,
         "stores_directly": config.store == "direct",
         "stores_vectors": config.store == "vector",
         "transposes": traits.d_order == "c",
