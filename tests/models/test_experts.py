@@ -285,6 +285,7 @@ def test_on_a_card_it_is_near_stock_never_waits_and_repeats_its_bits(family, tok
         assert torch.equal(result, ours(x, choices, weights))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="it does not show its checkpoints' hooks")
 def test_a_hook_may_go_before_a_checkpoint_is_recomputed():
     given, found = routed(CHOICES), []
     for module in pair("mixtral"):

@@ -379,6 +379,7 @@ def test_a_forward_that_comes_after_compiling_is_followed(child):
     torch.testing.assert_close(compiled(x), llama.LlamaMLP.forward(module, x))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="it does not show its checkpoints' hooks")
 @pytest.mark.parametrize("hooked_pass", ["forward", "backward"])
 @pytest.mark.parametrize("child", ["up_proj", "act_fn"])
 def test_a_hook_may_come_or_go_before_a_checkpoint_is_recomputed(child, hooked_pass):

@@ -282,11 +282,12 @@ def test_a_pattern_that_could_backtrack_for_long_is_refused(pattern):
     [
         (".*model.*layers.*mlp.*experts.*gate.*proj.*", True),
         (r"(?!.*lm_head).*\.layers\.\d+\..*(gate|up)_proj$", True),
+        (r".*\d+.*[0-9]+.*proj", True),
         (r"(\w+\.)+down_proj", False),
         (r"(?i).*(?<=\.)GATE", True),
         (rf".*layers\.({'|'.join(map(str, range(61)))})\..*\.({'|'.join(map(str, range(255)))})\..*", False),
     ],
-    ids=["wildcards", "lookahead", "repeated group", "flags", "lists"],
+    ids=["wildcards", "lookahead", "numbers", "repeated group", "flags", "lists"],
 )
 def test_a_pattern_that_a_person_would_write_is_matched(pattern, is_match):
     assert matches(pattern, EXPERT) is is_match

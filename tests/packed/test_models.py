@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -96,6 +97,10 @@ def test_a_tied_head_that_was_packed_is_loaded_with_its_own_values(tmp_path):
 def saved(tmp_path):
     gemm.torch.convert(language_model(), weights="int4").save_pretrained(tmp_path)
     return tmp_path
+
+
+def test_numpys_fp64_is_not_taken_for_no_type_though_it_equals_none(saved):
+    assert gemm.torch.load_model(saved, dtype=np.dtype("float64")).dtype is torch.float64
 
 
 def test_loading_makes_no_dense_copy_of_a_quantised_weight(saved):

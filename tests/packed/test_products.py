@@ -321,6 +321,11 @@ def test_a_compiler_holds_a_list_of_offsets_to_the_rows_of_a_packed_factor():
         compiled([2, 6])
 
 
+def test_groups_along_k_refuse_a_packed_factor_and_not_its_offsets():
+    with pytest.raises(gemm.InvalidInput, match="takes no packed factor"):
+        gemm.grouped_matmul(gemm.pack(tensor(5, 40), "nvfp4"), tensor(40, 6), [20, 40])
+
+
 def test_a_compiler_asks_for_a_weight_that_is_a_tensor():
     with pytest.raises(Exception, match=r"with \.to\(device\)"):
         torch.compile(lambda x: gemm.matmul(x, W.T), backend="eager", fullgraph=True)(tensor(2, 8))

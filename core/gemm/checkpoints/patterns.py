@@ -18,6 +18,8 @@ from gemm.errors import InvalidInput, Unsupported
 MAX_STEPS = 200_000
 
 _parser = importlib.import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse")
+#: The two usual ways to write a digit, as the parser gives their classes.
+_DIGITS = [detail for _, detail in _parser.parse(r"\d[0-9]")]
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -36,7 +38,7 @@ def _parsed(pattern: str) -> tuple[re.Pattern[str], Any]:
 
 
 class _Backtracking:
-    """Follows each way to match a name. It overestimates: every class and assertion is taken to match."""
+    """Follows each way to match a name. It overestimates: assertions, and all classes but digits, match."""
 
     def __init__(self, name: str) -> None:
         self._name, self._steps = name, 0
@@ -60,7 +62,9 @@ class _Backtracking:
             case "LITERAL":
                 letter = chr(detail).lower()
                 return [at + 1 for at in places if self._name[at : at + 1].lower() == letter]
-            case "ANY" | "IN" | "NOT_LITERAL":
+            case "IN" | "CATEGORY" if detail in _DIGITS:
+                return [at + 1 for at in places if self._name[at : at + 1].isdecimal()]
+            case "ANY" | "IN" | "CATEGORY" | "NOT_LITERAL":
                 return [at + 1 for at in places if at < len(self._name)]
             case "AT" | "FAILURE":
                 return places

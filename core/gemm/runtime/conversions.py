@@ -21,7 +21,7 @@ from gemm.runtime.libraries import describe, library_of
 #: The types besides fp32 in which checkpoints store scales, as the ends of their names. fp32 holds them all.
 _NARROW_SCALES = ("float16", "fp16", "bf16", "e8m0fnu", "e8m0")
 _A, _B, _OFFSETS, _ROWS = (POSITIONS[name] for name in ("a", "b", "offsets", "rows"))
-_CONFIG, _PACKING_A = map(Options._fields.index, ("config", "packing_a"))
+_CONFIG, _PACKING_A, _PACKING_B = map(Options._fields.index, ("config", "packing_a", "packing_b"))
 
 
 def convert(call: Call) -> None:
@@ -62,11 +62,12 @@ def read_offsets(call: Call) -> Any:
 def divided_axis(call: Call) -> tuple[str, int] | None:
     """The name and size of the axis that its offsets divide. None if the check of shapes will say more."""
     a, b = _shape(call, _A), _shape(call, _B)
+    is_along_k = len(b) == 2 and not call.key[_PACKING_B]  # the bytes of packed matrices have an axis fewer
     if packing := call.key[_PACKING_A]:
-        return ("M", _packed_rows(packing)) if len(a) == 1 else None
+        return ("M", _packed_rows(packing)) if len(a) == 1 and not is_along_k else None
     if len(a) != 2:
         return None
-    if len(b) == 2 and not call.options.packing_b:  # the bytes of packed matrices have an axis fewer
+    if is_along_k:
         return "K", a[1]
     is_gathered = len(call.arrays) > _ROWS and call.arrays[_ROWS] is not None
     return "M", math.prod(_shape(call, _ROWS)) if is_gathered else a[0]

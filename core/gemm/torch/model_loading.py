@@ -89,7 +89,7 @@ def load_model(folder: str | os.PathLike[str], *, device: object = "cpu", dtype:
             model, report = Hollowed.from_pretrained(
                 path,
                 config=config,
-                dtype="auto" if dtype in (None, "auto") else torch_dtype(dtype),
+                dtype="auto" if dtype is None or dtype == "auto" else torch_dtype(dtype),
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
             )
