@@ -161,9 +161,9 @@ class Mainloop {
 #endif
   }
 
-  // One lane arrives for its warp, and so must follow whatever the other lanes have read from the stage.
+  // One lane arrives for its warp, and so must follow the other lanes' reads of the stage's scales.
   INLINE void release(ptx::Mbarrier empty) const {
-    if constexpr (GEMM_PACKED || ScalesA::present || ScalesB::present) __syncwarp();
+    if constexpr (ScalesA::present || ScalesB::present) __syncwarp();
     if constexpr (cluster_m * cluster_n > 1) {
       if (signals) empty.arrive_in_block(ptx::lane());
     } else {

@@ -30,6 +30,7 @@ class PackedStep {
       rows[side].read(piece, {half * up_row + tile_row + down, consumer.warp, half && up_is_shifted}, first_slab);
       if constexpr (side < halves) factors[half].read(piece);
     });
+    __syncwarp();  // one lane releases the stage for all; in `release`, this would make ptxas serialise the wgmmas
     for_each_index<0, rounds>([&]<int round>() {
       constexpr int side = round % sides, first = round / sides * round_fragments;
       Fragment fragments[round_fragments];
