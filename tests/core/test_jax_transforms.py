@@ -49,7 +49,9 @@ def assert_same(ours, theirs, *arguments, tolerance=1e-4):
 def with_gradients(function):
     def both(*arguments):
         result, pull_back = jax.vjp(function, *arguments)
-        return result, pull_back(jnp.cos(jnp.arange(result.size)).reshape(result.shape).astype(result.dtype))
+        # These are exact in bf16. On a GPU, XLA would skip a rounding that a widening follows.
+        upstream = jnp.round(64 * jnp.cos(jnp.arange(result.size))) / 64
+        return result, pull_back(upstream.reshape(result.shape).astype(result.dtype))
 
     return both
 

@@ -211,7 +211,8 @@ def test_two_teams_add_their_sums_across_a_cluster(tile_n, split, device):
 @everywhere
 @pytest.mark.slow
 def test_an_invariant_row_has_the_same_bits_in_every_tile(device):
-    a, b = normal((300, 1024), bfloat16, seed=1), weights("int4", 136, 1024)
+    n = 136 if device == "emulator" else 4104  # enough to fill the card, so that more rows take wider tiles
+    a, b = normal((300, 1024), bfloat16, seed=1), weights("int4", n, 1024)
     where = {"backend": "sm90", "device": device, "batch_invariant": True, "out_dtype": "fp32"}
     assert len({gemm.plan(a[:m], b, **where).kernel for m in (1, 40, 300)}) > 1
     assert len({gemm.matmul(a[:m], b, **where)[0].tobytes() for m in (1, 40, 300)}) == 1
