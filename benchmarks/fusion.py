@@ -1,6 +1,6 @@
-"""What fusing is worth: SwiGLU and experts against `torch.compile`, and Llama's and FP8 layers.
+"""What fusing is worth: SwiGLU and experts against `torch.compile`, a Llama's MLP, and FP8 layers.
 
-python benchmarks/fusion.py [swiglu] [training] [prefill] [fp8] [experts]
+python benchmarks/fusion.py [swiglu] [training] [fp8] [experts]
 """
 
 import copy
@@ -77,11 +77,6 @@ def training() -> None:
 
 
 @torch.no_grad()
-def prefill() -> None:
-    llama.race_prefill(llama.contestants(), TOKENS)
-
-
-@torch.no_grad()
 def fp8() -> None:
     """A layer that quantises its input and multiplies in FP8, in CUDA graphs. Its weights outgrow L2."""
     n, k = FP8_LAYER
@@ -105,7 +100,7 @@ def fp8() -> None:
         )
 
 
-RACES = {"swiglu": swiglu, "training": training, "prefill": prefill, "fp8": fp8, "experts": experts}
+RACES = {"swiglu": swiglu, "training": training, "fp8": fp8, "experts": experts}
 
 if __name__ == "__main__":
     print(torch.cuda.get_device_name(), "and PyTorch", torch.__version__)
