@@ -145,6 +145,11 @@ HARMLESS["sm90"] = [
     ("griddepcontrol.wait", "consume_split(", "the same"),
     ("griddepcontrol.wait", "GatherWarp(", "it also hears of the wait of the warp that writes the table"),
     ("bar.warp.sync", "", "it only brings a warp's lanes together, which share no data"),
+    (
+        "bar.red",
+        "arrivals(found)",
+        "it decides only for pieces that finish together, which have a test below",
+    ),
     ("bar.", "turn_barrier", "it staggers the consumers for speed, and guards no data"),
     (
         "barrier.cluster.wait",
