@@ -24,6 +24,8 @@ PINS = {
     "2.11": ["cuda-toolkit[nvrtc]==13.0.2", "cuda-bindings==13.0.3"],
     "2.13": ["cuda-toolkit[nvrtc]==13.0.3", "cuda-bindings==13.0.3"],
 }
+#: The backends for which an NVRTC is the oldest that will do.
+OLDEST_FOR = {"12.4": ("sm90", "sm80"), "12.8": ("sm100",)}
 
 
 def output_of(*command, cwd):
@@ -129,3 +131,7 @@ def test_it_installs_beside_pytorchs_pins_and_compiles(
         # Only the last wgmma of a group ends it. If ptxas serialises them, each does.
         wgmmas = [line for line in gemm("explain --card h100 --sass").splitlines() if "HGMMA" in line]
         assert any("gsb0" not in line for line in wgmmas)
+        # Sums that are kept in local memory would be loaded from there.
+        assert "LDL" not in gemm("explain --card h100 --dtype fp8 --shape 4096x4096x4096 --sass")
+        for backend in OLDEST_FOR.get(nvrtc, ()):  # which compiles every kind of kernel
+            assert json.loads(gemm(f"conform --backend {backend} --device emulator --json"))["passed"]

@@ -49,10 +49,12 @@ class GatherWarp {
         const SharedAddress panel = stage_address(ring.stage) + slab * slab_bytes + PanelA::offset;
         const SharedAddress to = panel + swizzled(own_row * swizzle_bytes + own_byte, swizzle_bytes);
         if (byte + swizzle_bytes <= gather.row_bytes) {
-          copy_slab(to, byte + own_byte, sources, rows_left);
+          const auto copy = [](SharedAddress to, const u8* from) { ptx::copy_async<vector_bytes>(to, from); };
+          copy_slab(to, byte + own_byte, sources, rows_left, copy);
         } else {  // beyond K, it copies zeros
           const int size = min(max(gather.row_bytes - byte - own_byte, 0), vector_bytes);
-          copy_slab(to, size ? byte + own_byte : 0, sources, rows_left, size);
+          const auto copy = [=](SharedAddress to, const u8* from) { ptx::copy_async<vector_bytes>(to, from, size); };
+          copy_slab(to, size ? byte + own_byte : 0, sources, rows_left, copy);
         }
       }
       ptx::arrive_when_copied(ring.full());
@@ -60,8 +62,8 @@ class GatherWarp {
   }
 
   // A warp has 16 copies to start in a 128-row step, so each must be a few instructions that wait for no other's.
-  template <class... Size>
-  INLINE void copy_slab(SharedAddress to, int byte, const u32 (&sources)[bundles], int rows_left, Size... size) const {
+  template <class Copy>
+  INLINE void copy_slab(SharedAddress to, int byte, const u32 (&sources)[bundles], int rows_left, Copy copy) const {
     constexpr int turn_bytes = rows_at_once * swizzle_bytes;
     // Four rows down, the swizzle exchanges the halves of a row. Eight rows down, it repeats.
     const SharedAddress first[] = {to, to ^ swizzle_bytes / 2};
@@ -73,9 +75,7 @@ class GatherWarp {
       for_each_index<0, row_threads>([&]<int turn>() {
         constexpr int turns_before = bundle * row_threads + turn;
         const u8* const source = reinterpret_cast<const u8*>(from + u64(own[turn]) * gather.pitch_bytes);
-        if (turns_before * rows_at_once < rows_left) {
-          ptx::copy_async<vector_bytes>(first[turn % 2] + turns_before * turn_bytes, source, size...);
-        }
+        if (turns_before * rows_at_once < rows_left) copy(first[turn % 2] + turns_before * turn_bytes, source);
       });
     });
   }

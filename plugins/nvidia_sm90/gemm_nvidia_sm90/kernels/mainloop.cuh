@@ -131,9 +131,8 @@ class Mainloop {
       const Ring<stages> current = ring;
       StepScales scales;
       if constexpr (reads_ahead) scales = ahead;
-#pragma unroll
-      for (int round = 0; round < rounds; ++round) {
-        const bool is_last = round == rounds - 1;
+      for_each_index<0, rounds>([&]<int round>() {  // before 12.8, NVRTC may not unroll a loop here
+        constexpr bool is_last = round == rounds - 1;
         Strip partial;
         ptx::wgmma_fence();
         issue(partial, current.stage, round / strips, round % strips, false);
@@ -146,7 +145,7 @@ class Mainloop {
         ptx::pin(partial);
         if (is_last) release(current.empty());
         scales.of[round].add(sums[round % strips], partial);
-      }
+      });
     }
   }
 
