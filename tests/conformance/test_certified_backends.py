@@ -43,6 +43,8 @@ def test_a_backend_conforms_on_other_emulated_cards_and_schedules(
     assert all(certificate["variants"].values())
     # The only refusals are of a forced config, and of the few things that these backends are known to lack.
     lacks = (*LACKS, *["no tcgen05 instruction for int8"] * (card == "sm_103"))
+    if backend != "sm100":  # their weights have an order that `pack` makes with the array's own library
+        lacks = (*lacks, "in this order")
     refusals = [case for case in certificate["cases"] if case["status"] == "refused"]
     refused = [case["case"] for case in refusals if not any(lack in case["detail"] for lack in lacks)]
     assert [case for case in refused if "variant=" not in case and "config=" not in case] == []
