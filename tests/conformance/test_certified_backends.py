@@ -45,6 +45,8 @@ def test_a_backend_conforms_on_other_emulated_cards_and_schedules(
     lacks = (*LACKS, *["no tcgen05 instruction for int8"] * (card == "sm_103"))
     if backend != "sm100":  # their weights have an order that `pack` makes with the array's own library
         lacks = (*lacks, "in this order")
+    if card == "sm_80":
+        lacks = (*lacks, "no instruction that rounds to FP8")
     refusals = [case for case in certificate["cases"] if case["status"] == "refused"]
     refused = [case["case"] for case in refusals if not any(lack in case["detail"] for lack in lacks)]
     assert [case for case in refused if "variant=" not in case and "config=" not in case] == []
